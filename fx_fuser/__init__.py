@@ -1,0 +1,1 @@
+"""A fusion compiler for PyTorch: `torch.compile(model, backend="fx_fuser")`."""

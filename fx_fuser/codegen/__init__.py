@@ -1,0 +1,1 @@
+"""From a schedule to statements to CUDA text."""

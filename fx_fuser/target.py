@@ -1,0 +1,26 @@
+"""What the compiler knows about a GPU."""
+
+from dataclasses import dataclass
+
+WARP = 32
+VECTOR_BYTES = 16  # the widest access that one thread can make
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """The defaults describe an H100 or H200."""
+
+    arch: int = 90
+    processors: int = 132
+    threads_per_processor: int = 2048
+    shared_bytes: int = 227 * 1024  # the most that one block can ask for
+    l2_bytes: int = 50 << 20
+
+    @property
+    def max_cluster(self) -> int:
+        """How many blocks can read each other's shared memory."""
+        return 8 if self.arch >= 90 else 1
+
+    @property
+    def resident_threads(self) -> int:
+        return self.processors * self.threads_per_processor

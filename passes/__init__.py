@@ -1,0 +1,1 @@
+"""Passes over FX graphs: decompose, partition, convert and replace."""

@@ -1,0 +1,20 @@
+"""Every test is strict, and runs kernels on the GPU where there is one and on the emulator otherwise."""
+
+import os
+
+import pytest
+import torch
+
+os.environ["FX_FUSER_STRICT"] = "1"
+os.environ["FX_FUSER_EMULATE"] = "0" if torch.cuda.is_available() else "1"
+
+
+@pytest.fixture
+def device():
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
