@@ -1,0 +1,1 @@
+"""From kernels to functions that launch them."""
