@@ -1,0 +1,36 @@
+"""Strides, and the arithmetic between an element's index and its place in a flat order."""
+
+from collections.abc import Sequence
+
+from fx_fuser.ir.index import Index, Shape, at_most, dot, product, total
+
+
+def contiguous_strides(shape: Sequence[Index]) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def dense_strides(shape: Sequence[Index], order: Sequence[int]) -> Shape:
+    """The strides of a tensor without gaps whose axes lie in `order`, outermost first."""
+    strides = dict(zip(order, contiguous_strides([shape[axis] for axis in order]), strict=True))
+    return tuple(strides[axis] for axis in range(len(shape)))
+
+
+def flatten(index: Sequence[Index], shape: Sequence[Index]) -> Index:
+    return dot(index, contiguous_strides(shape))
+
+
+def unflatten(position: Index, shape: Sequence[Index]) -> Shape:
+    """The index of the element at `position`, which must lie inside `shape`."""
+    index: list[Index] = []
+    for axis in reversed(range(len(shape))):
+        outermost = all(extent == 1 for extent in shape[:axis])
+        index.append(0 if shape[axis] == 1 else position if outermost else position % shape[axis])
+        position //= shape[axis]
+    return tuple(reversed(index))
+
+
+def span(shape: Sequence[Index], strides: Sequence[Index]) -> Index:
+    """How many elements lie from the first of a tensor to its last."""
+    if any(at_most(extent, 0) for extent in shape):
+        return 0
+    return 1 + total((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))

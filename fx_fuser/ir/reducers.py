@@ -1,0 +1,38 @@
+"""The ways to reduce. Each is a struct in device/reduce.cuh: an initial state, a combine step and its results."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fx_fuser.ir.ops import Kind
+
+
+@dataclass(frozen=True, slots=True)
+class Reducer:
+    name: str
+    struct: str
+    accepts: Kind
+    state: tuple[str, ...] = ("value",)  # the struct's members
+    results: tuple[str, ...] = ("value",)  # the members that a program may read
+    combine: str | None = None  # the elementwise op that it repeats, if that is all it does
+    finds_position: bool = False  # each element comes with its row-major position among the reduced axes
+
+    def member_dtype(self, member: str, element: torch.dtype) -> torch.dtype:
+        return torch.int64 if member == "position" else element
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_BEST = ("value", "position")
+
+SUM = Reducer("sum", "Sum", Kind.ANY, combine="add")
+PROD = Reducer("prod", "Product", Kind.ANY, combine="mul")
+MAX = Reducer("max", "Max", Kind.ANY, combine="maximum")  # NaN wins; over bool this is `any`
+MIN = Reducer("min", "Min", Kind.ANY, combine="minimum")  # NaN wins; over bool this is `all`
+ARGMAX = Reducer("argmax", "ArgMax", Kind.ANY, _BEST, _BEST, finds_position=True)  # NaN wins, then the first
+ARGMIN = Reducer("argmin", "ArgMin", Kind.ANY, _BEST, _BEST, finds_position=True)
+# `m2` is the sum of squared distances from the mean.
+WELFORD = Reducer("welford", "Welford", Kind.FLOAT, ("count", "mean", "m2"), ("mean", "m2"))
+# `sum` is the sum of exp(x - max). Schedulers derive it from a max and a sum that they cannot afford apart.
+SOFTMAX = Reducer("softmax", "OnlineSoftmax", Kind.FLOAT, ("max", "sum"), ("max", "sum"))
