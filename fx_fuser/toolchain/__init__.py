@@ -1,1 +1,8 @@
 """From kernels to functions that launch them."""
+
+from fx_fuser.toolchain.builder import CompilerName, build
+from fx_fuser.toolchain.compiler import Launcher
+from fx_fuser.toolchain.nvcc import compile_only
+from fx_fuser.toolchain.status import error_text
+
+__all__ = ["CompilerName", "Launcher", "build", "compile_only", "error_text"]

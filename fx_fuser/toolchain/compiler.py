@@ -1,0 +1,54 @@
+"""What the two compilers have in common."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from fx_fuser.codegen.kernel import Kernel, prelude
+from fx_fuser.errors import ToolchainError
+from fx_fuser.target import Target
+
+Launcher = Callable[[bytes], int]
+
+MESSAGE_LINES = 60  # later errors mostly follow from the first
+
+
+class Compiler(Protocol):
+    """Turns a batch of kernels into an image, which the cache can keep, and an image into launchers."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def largest_batch(self) -> int: ...
+
+    def fingerprint(self, target: Target) -> str:
+        """Everything that an image depends on, apart from its kernels and the prelude."""
+
+    def session(self) -> AbstractContextManager[object]:
+        """Inside one, any number of threads may call `compile`."""
+
+    def compile(self, kernels: Sequence[Kernel], target: Target) -> bytes: ...
+
+    def load(self, image: bytes, kernels: Sequence[Kernel], target: Target) -> list[Launcher]: ...
+
+
+def device_source(kernels: Sequence[Kernel]) -> str:
+    """The prelude and the kernels, marked so that an error gives a kernel's name and a line of its own text."""
+    pieces = [("prelude", prelude()), *((kernel.name, kernel.source) for kernel in kernels)]
+    return "".join(f'#line 1 "{name}.cu"\n{text}\n' for name, text in pieces)
+
+
+def starts_early(target: Target) -> bool:
+    """Whether to use programmatic dependent launch. It is safe because every kernel begins by waiting."""
+    return target.arch >= 90
+
+
+def refusal(compiler: str, kernels: Sequence[Kernel], message: str) -> ToolchainError:
+    """A failed build, in the compiler's own words."""
+    blamed = [kernel for kernel in kernels if f"{kernel.name}.cu(" in message] or kernels
+    lines = message.strip().splitlines()
+    if len(lines) > MESSAGE_LINES:
+        lines[MESSAGE_LINES:] = [f"... and {len(lines) - MESSAGE_LINES} more lines"]
+    names = ", ".join(kernel.name for kernel in blamed)
+    return ToolchainError("\n".join([f"{compiler} could not build {names}:", *lines]))
