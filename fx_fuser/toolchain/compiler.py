@@ -1,5 +1,6 @@
 """What the two compilers have in common."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -46,7 +47,8 @@ def starts_early(target: Target) -> bool:
 
 def refusal(compiler: str, kernels: Sequence[Kernel], message: str) -> ToolchainError:
     """A failed build, in the compiler's own words."""
-    blamed = [kernel for kernel in kernels if f"{kernel.name}.cu(" in message] or kernels
+    files = set(re.findall(r"(\w+)\.cu\b", message))
+    blamed = [kernel for kernel in kernels if kernel.name in files] or kernels
     lines = message.strip().splitlines()
     if len(lines) > MESSAGE_LINES:
         lines[MESSAGE_LINES:] = [f"... and {len(lines) - MESSAGE_LINES} more lines"]

@@ -41,7 +41,9 @@ class Nvcc:
 
     def fingerprint(self, target: Target) -> str:
         settings = [os.environ.get(name) for name in NVCC_VARIABLES]
-        return repr((self.toolkit.fingerprint, flags(target), settings, LAUNCH_HEADER.read_text()))
+        return repr(
+            (self.toolkit.fingerprint, flags(target), settings, starts_early(target), LAUNCH_HEADER.read_text())
+        )
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -115,6 +117,7 @@ def flags(target: Target) -> list[str]:
         "--fmad=false",
         "--expt-relaxed-constexpr",
         "-w",
+        "--pre-include=assert.h",  # nvcc includes it for the device only, and then checks device code for the host too
         "-Xcompiler=-fvisibility=hidden",
         *(f"-D{guard}" for guard in SKIPPED_HEADERS),
     ]
@@ -122,7 +125,7 @@ def flags(target: Target) -> list[str]:
 
 def library_source(kernels: Sequence[Kernel], target: Target) -> str:
     launchers = [
-        f'#line 1 "launch_{kernel.name}.cu"\n'
+        f'#line 1 "launcher of {kernel.name}.cu"\n'
         f"FXF_LAUNCHER({kernel.name}, {struct.calcsize('@QQ' + kernel.signature)}, "
         f"{kernel.threads}, {kernel.shared_bytes}, {kernel.cluster}, {str(starts_early(target)).lower()})"
         for kernel in kernels
