@@ -135,9 +135,9 @@ _ROWS = (
     Op("signbit", 1, Kind.ANY, "sign_bit({0})", torch.signbit, result=torch.bool),
     _call("copysign", 2, Kind.FLOAT, torch.copysign),
     _call("nextafter", 2, Kind.FLOAT, torch.nextafter, 12),
-    Op("isnan", 1, Kind.FLOAT, "is_nan({0})", torch.isnan, result=torch.bool),
-    Op("isinf", 1, Kind.FLOAT, "is_infinite({0})", torch.isinf, result=torch.bool),
-    Op("isfinite", 1, Kind.FLOAT, "is_finite({0})", torch.isfinite, result=torch.bool),
+    Op("isnan", 1, Kind.FLOAT, "isnan({0})", torch.isnan, result=torch.bool),
+    Op("isinf", 1, Kind.FLOAT, "isinf({0})", torch.isinf, result=torch.bool),
+    Op("isfinite", 1, Kind.FLOAT, "isfinite({0})", torch.isfinite, result=torch.bool),
     # Roots, powers and logarithms.
     _call("sqrt", 1, Kind.FLOAT, torch.sqrt, 8),
     _call("rsqrt", 1, Kind.FLOAT, torch.rsqrt, 4),
@@ -193,10 +193,10 @@ _ROWS = (
     _call("fast_sigmoid", 1, Kind.FLOAT, torch.sigmoid, 5),
     # These are only good enough for a result of 16 bits or fewer.
     _call("fast_silu", 1, Kind.FLOAT, torch.nn.functional.silu, 6),
-    _call("fast_gelu", 1, Kind.FLOAT, torch.nn.functional.gelu, 10),
+    _call("fast_gelu", 1, Kind.FLOAT, torch.nn.functional.gelu, 9),
     _call("fast_gelu_tanh", 1, Kind.FLOAT, _gelu_tanh, 7),
     _call("fast_silu_backward", 2, Kind.FLOAT, _silu_backward, 9),
-    _call("fast_gelu_backward", 2, Kind.FLOAT, _gelu_backward, 11),
+    _call("fast_gelu_backward", 2, Kind.FLOAT, _gelu_backward, 14),
     _call("fast_gelu_tanh_backward", 2, Kind.FLOAT, _gelu_tanh_backward, 11),
 )
 

@@ -1,0 +1,398 @@
+// The elementwise ops that CUDA's libm lacks, with eager's answers. ir/ops.py names them. Eager is
+// built with contraction on, so an `fma` here is one that its compiler makes.
+namespace fxf {
+
+namespace element {
+
+template <class T> constexpr bool is_floating = same<T, float> || same<T, double>;
+template <class T> constexpr bool is_unsigned = same<T, bool> || same<T, u8>;
+
+// Arithmetic in this type wraps, and is not promoted to a signed one.
+template <class T> using wrapping_t = typename Unsigned<sizeof(T) == 8 ? 8 : 4>::type;
+
+}  // namespace element
+
+// ---- Limits and conversions
+
+template <class T>
+FXF_DEVICE T infinity() {
+  return bit_cast<float>(0x7f800000u);
+}
+
+template <class T>
+FXF_DEVICE T quiet_nan() {
+  if constexpr (element::same<T, double>) return bit_cast<double>(0x7ff8000000000000ull);
+  else return bit_cast<float>(0x7fc00000u);
+}
+
+template <class T>
+FXF_DEVICE T highest() {
+  if constexpr (element::is_floating<T>) return infinity<T>();
+  else if constexpr (element::is_unsigned<T>) return static_cast<T>(0xff);
+  else return static_cast<T>(~0ull >> (65 - 8 * sizeof(T)));
+}
+
+template <class T>
+FXF_DEVICE T lowest() {
+  if constexpr (element::is_floating<T>) return -infinity<T>();
+  else if constexpr (element::is_unsigned<T>) return 0;
+  else return -highest<T>() - 1;
+}
+
+// `Tensor.to`. A float reaches a narrow integer through a wide one, and then wraps.
+template <class To, class From>
+FXF_DEVICE To convert(From x) {
+  if constexpr (element::same<To, bool>) return x != From(0);
+  else if constexpr (element::is_floating<From> && element::same<To, u8>) return static_cast<u8>(static_cast<i64>(x));
+  else if constexpr (element::is_floating<From> && sizeof(To) < 4) return static_cast<To>(static_cast<i32>(x));
+  else return static_cast<To>(x);
+}
+
+// ---- Integers
+
+template <class T> FXF_DEVICE T wrapping_add(T a, T b) { return static_cast<element::wrapping_t<T>>(a) + b; }
+template <class T> FXF_DEVICE T wrapping_sub(T a, T b) { return static_cast<element::wrapping_t<T>>(a) - b; }
+template <class T> FXF_DEVICE T wrapping_mul(T a, T b) { return static_cast<element::wrapping_t<T>>(a) * b; }
+template <class T> FXF_DEVICE T wrapping_neg(T a) { return wrapping_sub(T(0), a); }
+
+template <class T> FXF_DEVICE T bitwise_not(T a) { return ~a; }
+FXF_DEVICE bool bitwise_not(bool a) { return !a; }
+
+// A negative count is taken as a very large one.
+template <class T>
+FXF_DEVICE T shift_left(T a, T count) {
+  using Word = element::wrapping_t<T>;
+  return static_cast<Word>(count) < 8 * sizeof(T) ? static_cast<Word>(a) << count : 0;
+}
+
+template <class T>
+FXF_DEVICE T shift_right(T a, T count) {
+  using Word = element::wrapping_t<T>;
+  constexpr Word last = 8 * sizeof(Word) - 1;
+  return a >> (static_cast<Word>(count) < last ? static_cast<Word>(count) : last);
+}
+
+namespace element {
+
+template <class T>
+struct Division {
+  T quotient, remainder;
+};
+
+// Truncating division that never traps. By zero, a GPU leaves all ones in both results, and it
+// divides in 32 bits where it can. 64-bit division is a subroutine several times as long.
+template <class T>
+FXF_DEVICE Division<T> divide(T a, T b) {
+  if (b == 0) {
+    const T ones = sizeof(T) == 8 && static_cast<u64>(a) >> 32 == 0 ? 0xffffffffull : ~0ull;
+    return {ones, ones};
+  }
+  if constexpr (sizeof(T) >= 4) {
+    if (b == -1) return {wrapping_neg(a), 0};
+  }
+  if constexpr (sizeof(T) == 8) {
+    const i32 short_a = a, short_b = b;
+    if (short_a == a && short_b == b) return {short_a / short_b, short_a % short_b};
+  }
+  return {static_cast<T>(a / b), static_cast<T>(a % b)};
+}
+
+// Whether truncation rounded a quotient up, given its remainder.
+template <class T>
+FXF_DEVICE bool rounded_up(T remainder, T divisor) {
+  if constexpr (is_unsigned<T>) return false;
+  else return remainder != 0 && (remainder < 0) != (divisor < 0);
+}
+
+}  // namespace element
+
+// ---- Integers and floats alike
+
+template <class T>
+FXF_DEVICE T trunc_divide(T a, T b) {
+  if constexpr (element::is_floating<T>) return trunc(a / b);
+  else return element::divide(a, b).quotient;
+}
+
+template <class T>
+FXF_DEVICE T trunc_remainder(T a, T b) {
+  if constexpr (element::is_floating<T>) return fmod(a, b);
+  else return element::divide(a, b).remainder;
+}
+
+template <class T>
+FXF_DEVICE T floor_remainder(T a, T b) {
+  const T rest = trunc_remainder(a, b);
+  return element::rounded_up(rest, b) ? rest + b : rest;
+}
+
+// For floats this is Python's `//`. It is not floor(a / b), whose division may round up to an integer.
+template <class T>
+FXF_DEVICE T floor_divide(T a, T b) {
+  if constexpr (element::is_floating<T>) {
+    if (b == 0) return a / b;
+    const T rest = fmod(a, b);
+    const T nearly = (a - rest) / b - T(element::rounded_up(rest, b));
+    if (nearly == 0) return copysign(T(0), a / b);
+    const T below = floor(nearly);
+    return nearly - below > T(0.5) ? below + 1 : below;
+  } else {
+    if (b == 0) return 0;
+    const element::Division<T> division = element::divide(a, b);
+    return division.quotient - element::rounded_up(division.remainder, b);
+  }
+}
+
+template <class T>
+FXF_DEVICE bool sign_bit(T a) {
+  if constexpr (element::is_floating<T>) return signbit(a);
+  else if constexpr (element::is_unsigned<T>) return false;
+  else return a < 0;
+}
+
+template <class T>
+FXF_DEVICE T sign(T a) {
+  if constexpr (element::is_unsigned<T>) return a != 0;
+  else return a > 0 ? T(1) : a < 0 ? T(-1) : T(0);
+}
+
+template <class T>
+FXF_DEVICE T absolute(T a) {
+  if constexpr (element::is_floating<T>) return fabs(a);
+  else return sign_bit(a) ? wrapping_neg(a) : a;
+}
+
+template <class T>
+FXF_DEVICE T power(T base, T exponent) {
+  if constexpr (element::is_floating<T>) {
+    return pow(base, exponent);
+  } else {
+    if (sign_bit(exponent)) return absolute(base) != 1 ? 0 : exponent & 1 ? base : 1;
+    T result = 1;
+    for (; exponent != 0; exponent >>= 1) {
+      if (exponent & 1) result = wrapping_mul(result, base);
+      base = wrapping_mul(base, base);
+    }
+    return result;
+  }
+}
+
+template <class T>
+FXF_DEVICE T gcd(T a, T b) {
+  a = absolute(a);
+  b = absolute(b);
+  while (a != 0) {
+    const T rest = trunc_remainder(b, a);
+    b = a;
+    a = rest;
+  }
+  return b;
+}
+
+// A narrow type wraps only after the sign is dropped.
+template <class T>
+FXF_DEVICE T lcm(T a, T b) {
+  using Wide = decltype(a * b);
+  const T common = gcd(a, b);
+  return common == 0 ? 0 : absolute(wrapping_mul<Wide>(trunc_divide<Wide>(a, common), b));
+}
+
+// A NaN loses in these two, and wins in the next two.
+template <class T>
+FXF_DEVICE T larger(T a, T b) {
+  if constexpr (element::is_floating<T>) return fmax(a, b);
+  else return a > b ? a : b;
+}
+
+template <class T>
+FXF_DEVICE T smaller(T a, T b) {
+  if constexpr (element::is_floating<T>) return fmin(a, b);
+  else return a < b ? a : b;
+}
+
+template <class T> FXF_DEVICE T maximum(T a, T b) { return a != a ? a : b != b ? b : larger(a, b); }
+template <class T> FXF_DEVICE T minimum(T a, T b) { return a != a ? a : b != b ? b : smaller(a, b); }
+
+// ---- Floats
+
+namespace element {
+
+constexpr double pi = 3.14159265358979323846;
+constexpr double log2_e = 1.44269504088896340736;
+constexpr double sqrt_half = 0.70710678118654752440;
+constexpr double normal_peak = 0.39894228040143267794;  // 1 / sqrt(2 pi)
+
+// The tanh form of GELU is x * (1 + tanh(gelu_scale * (x + gelu_cubic * x^3))) / 2.
+constexpr double gelu_scale = 2 * normal_peak;
+constexpr double gelu_cubic = 0.044715;
+
+// Coefficients come lowest degree first.
+template <class T>
+FXF_DEVICE T polynomial(T, double constant) {
+  return constant;
+}
+
+template <class T, class... Higher>
+FXF_DEVICE T polynomial(T x, double constant, Higher... higher) {
+  return fma(polynomial(x, higher...), x, T(constant));
+}
+
+}  // namespace element
+
+// Starts from the nearer end, so that both ends are exact.
+template <class T>
+FXF_DEVICE T interpolate(T from, T to, T weight) {
+  return fabs(weight) < T(0.5) ? fma(weight, to - from, from) : fma(weight - 1, to - from, to);
+}
+
+template <class T>
+FXF_DEVICE T logaddexp(T a, T b) {
+  return isinf(a) && a == b ? a : fmax(a, b) + log1p(exp(-fabs(a - b)));
+}
+
+template <class T>
+FXF_DEVICE T logaddexp2(T a, T b) {
+  return isinf(a) && a == b ? a : fma(log1p(exp2(-fabs(a - b))), T(element::log2_e), fmax(a, b));
+}
+
+template <class T> FXF_DEVICE T xlogy(T x, T y) { return x == 0 && y == y ? 0 : x * log(y); }
+template <class T> FXF_DEVICE T xlog1py(T x, T y) { return x == 0 && y == y ? 0 : x * log1p(y); }
+
+template <class T>
+FXF_DEVICE T sinc(T x) {
+  const T angle = T(element::pi) * x;
+  return x == 0 ? 1 : sin(angle) / angle;
+}
+
+template <class T>
+FXF_DEVICE T log_ndtr(T x) {
+  const T scaled = x * T(element::sqrt_half);
+  return x < -1 ? fma(-scaled, scaled, log(erfcx(-scaled) / 2)) : log1p(-erfc(scaled) / 2);
+}
+
+// Eager divides one infinity by another here.
+template <class T> FXF_DEVICE T bessel_i0(T x) { return isinf(x) ? quiet_nan<T>() : cyl_bessel_i0(x); }
+template <class T> FXF_DEVICE T bessel_i1(T x) { return isinf(x) ? quiet_nan<T>() : cyl_bessel_i1(x); }
+
+// Reflects a negative x, steps it up to 10, and sums the asymptotic series in the Bernoulli numbers.
+template <class T>
+FXF_DEVICE T digamma(T x) {
+  if (x == 0) return copysign(infinity<T>(), -x);
+  T correction = 0;
+  if (x < 0) {
+    if (x == trunc(x)) return quiet_nan<T>();
+    correction = -element::pi / tan(element::pi * (x - trunc(x)));
+    x = 1 - x;
+  }
+  for (; x < 10; x += 1) correction -= 1 / x;
+  const T z = 1 / (x * x);
+  const T series =
+      element::polynomial(z, 1 / 12., -1 / 120., 1 / 252., -1 / 240., 1 / 132., -691 / 32760., 1 / 12.);
+  return log(x) - T(0.5) / x - z * series + correction;
+}
+
+// ---- Activations
+
+template <class T> FXF_DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+template <class T> FXF_DEVICE T silu(T x) { return x / (1 + exp(-x)); }
+template <class T> FXF_DEVICE T gelu(T x) { return x * T(0.5) * (1 + erf(x * T(element::sqrt_half))); }
+
+namespace element {
+
+template <class T>
+FXF_DEVICE T gelu_switch(T x) {
+  return tanh(T(gelu_scale) * fma(T(gelu_cubic), x * x * x, x));
+}
+
+}  // namespace element
+
+template <class T> FXF_DEVICE T gelu_tanh(T x) { return T(0.5) * x * (1 + element::gelu_switch(x)); }
+
+template <class T>
+FXF_DEVICE T silu_backward(T grad, T x) {
+  const T s = sigmoid(x);
+  return grad * s * fma(x, 1 - s, T(1));
+}
+
+template <class T>
+FXF_DEVICE T gelu_backward(T grad, T x) {
+  const T below = T(0.5) * (1 + erf(x * T(element::sqrt_half)));
+  const T density = exp(T(-0.5) * x * x) * T(element::normal_peak);
+  return grad * fma(x, density, below);
+}
+
+template <class T>
+FXF_DEVICE T gelu_tanh_backward(T grad, T x) {
+  const T t = element::gelu_switch(x);
+  const T slope = T(element::gelu_scale) * fma(3 * T(element::gelu_cubic), x * x, T(1));
+  return grad * fma(T(0.5) * x * fma(-t, t, T(1)), slope, T(0.5) * (1 + t));
+}
+
+// ---- Relaxed ops, of at most two special-function instructions each. docs/numerics.md has their bounds.
+
+template <class T> FXF_DEVICE T fast_exp(T x) { return exp(x); }
+template <class T> FXF_DEVICE T fast_reciprocal(T x) { return 1 / x; }
+template <class T> FXF_DEVICE T fast_sigmoid(T x) { return sigmoid(x); }
+template <class T> FXF_DEVICE T fast_silu(T x) { return silu(x); }
+template <class T> FXF_DEVICE T fast_gelu(T x) { return gelu(x); }
+template <class T> FXF_DEVICE T fast_gelu_tanh(T x) { return gelu_tanh(x); }
+template <class T> FXF_DEVICE T fast_silu_backward(T grad, T x) { return silu_backward(grad, x); }
+template <class T> FXF_DEVICE T fast_gelu_backward(T grad, T x) { return gelu_backward(grad, x); }
+template <class T> FXF_DEVICE T fast_gelu_tanh_backward(T grad, T x) { return gelu_tanh_backward(grad, x); }
+
+FXF_DEVICE float fast_exp(float x) { return approx_exp2(x * float(element::log2_e)); }
+FXF_DEVICE float fast_reciprocal(float x) { return approx_reciprocal(x); }
+
+// A reciprocal would flush a subnormal sigmoid to zero, where x times it is still a normal number.
+FXF_DEVICE float fast_sigmoid(float x) {
+  const float root = approx_rsqrt(1 + fast_exp(-x));
+  return root * root;
+}
+
+FXF_DEVICE float fast_silu(float x) { return x * fast_sigmoid(x); }
+
+FXF_DEVICE float fast_silu_backward(float grad, float x) {
+  const float s = fast_sigmoid(x);
+  return grad * s * fma(x, 1 - s, 1.0f);
+}
+
+// The polynomial is a minimax fit of log2 of the normal tail on [0, 5.6], beyond which eager's own
+// formula has cancelled to zero. It keeps falling from there.
+FXF_DEVICE float fast_gelu(float x) {
+  const float tail = approx_exp2(
+      element::polynomial(fabs(x), -1.0002104, -1.14798868, -0.466582835, -0.0464798883, 0.00532139977, -0.000269978336));
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+// At -a the derivative is (root - a) * exp(-a^2 / 2) times a slow function, fitted as a cubic in
+// 1 / (a + 3.125). At a it is one less that. The factor 2^8, which the fit undoes, delays underflow.
+FXF_DEVICE float fast_gelu_backward(float grad, float x) {
+  constexpr float root = 0.751791525f;
+  const float a = fabs(x);
+  const float bell = approx_exp2(fma(x * float(-element::log2_e / 2), x, 8.0f));
+  const float slow =
+      element::polynomial(approx_reciprocal(a + 3.125f), 0.00155389542, 0.00132547424, 0.00119861064, 0.0151751423);
+  const float left = (root - a) * slow * bell;
+  return grad * (x < 0 ? left : 1 - left);
+}
+
+namespace element {
+
+// (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel where u is negative.
+FXF_DEVICE float gelu_gate(float x) {
+  constexpr double scale = -2 * gelu_scale * log2_e;
+  return approx_reciprocal(1 + approx_exp2(x * polynomial(x * x, scale, scale * gelu_cubic)));
+}
+
+}  // namespace element
+
+FXF_DEVICE float fast_gelu_tanh(float x) { return x * element::gelu_gate(x); }
+
+FXF_DEVICE float fast_gelu_tanh_backward(float grad, float x) {
+  constexpr double scale = 2 * element::gelu_scale;
+  const float gate = element::gelu_gate(x);
+  const float slope = element::polynomial(x * x, scale, 3 * scale * element::gelu_cubic);
+  return grad * fma(x * fma(-gate, gate, gate), slope, gate);
+}
+
+}  // namespace fxf
