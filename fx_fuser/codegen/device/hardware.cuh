@@ -4,6 +4,10 @@
 
 #define FXF_DEVICE __device__ __forceinline__
 
+#ifndef __CUDACC_RTC__  // NVRTC declares it
+extern "C" __device__ void __assertfail(const char*, const char*, unsigned int, const char*, size_t);
+#endif
+
 namespace fxf {
 
 using i8 = signed char;
@@ -46,12 +50,9 @@ FXF_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memor
 FXF_DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 FXF_DEVICE void device_assert(bool ok, const char* message) {
-#ifdef __CUDA_ARCH__
-  if (__builtin_expect(!ok, 0)) {
-    __assertfail(message, "fx_fuser", 0, "kernel", sizeof(char));
-    __builtin_unreachable();
-  }
-#endif
+  if (__builtin_expect(ok, true)) return;
+  __assertfail(message, "fx_fuser", 0, "kernel", sizeof(char));
+  __builtin_unreachable();
 }
 
 FXF_DEVICE u32 mul_high(u32 a, u32 b) { return __umulhi(a, b); }
