@@ -2,9 +2,7 @@
 
 import ctypes
 import functools
-import os
 import platform
-import shlex
 import subprocess
 import threading
 from collections.abc import Sequence
@@ -13,7 +11,7 @@ from pathlib import Path
 
 from fx_fuser.codegen.kernel import Kernel, prelude
 from fx_fuser.errors import ToolchainError
-from fx_fuser.toolchain import cache
+from fx_fuser.toolchain import cache, toolkit
 from fx_fuser.toolchain.workspace import open_library, workspace
 
 HOST_HEADERS = Path(__file__).with_name("host")
@@ -42,6 +40,7 @@ KERNEL_FLAGS = (
     "-fno-stack-protector",
     "-fno-asynchronous-unwind-tables",
     "-fvisibility=hidden",
+    "-Wl,-z,norelro,-z,noseparate-code",  # halves the mappings, which limit how many libraries a process can load
 )
 
 
@@ -131,12 +130,20 @@ def _compile(source: str, flags: Sequence[str]) -> bytes:
 
 
 def _run_compiler(*arguments: str, source: str = "") -> str:
-    compiler = os.environ.get("CXX") or "c++"
+    compiler = toolkit.find_host_compiler()
     try:
-        command = [*shlex.split(compiler), *arguments]
-        result = subprocess.run(command, input=source, capture_output=True, encoding="utf-8", errors="replace")
-    except (OSError, ValueError) as error:
-        raise ToolchainError(f"the emulator cannot run the C++ compiler {compiler!r} (CXX names it): {error}") from None
+        result = subprocess.run(
+            [compiler, *arguments],
+            input=source,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=toolkit.timeout_seconds(),
+        )
+    except subprocess.TimeoutExpired:
+        raise toolkit.timed_out(compiler) from None
+    except OSError as error:
+        raise ToolchainError(f"cannot run the host compiler {compiler}: {error}") from error
     if result.returncode:
         raise ToolchainError(f"{compiler} failed to build for the emulator:\n{result.stderr[:4000]}")
     return result.stdout

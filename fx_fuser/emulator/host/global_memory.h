@@ -29,7 +29,7 @@ bool allows(const Region& region, uintptr_t address, int bytes, bool writes) {
     if (allows(*region, address, bytes, false)) {
       fault("%s of %d bytes at offset %lu of a read-only tensor", access, bytes, address - region->begin);
     }
-    const uintptr_t distance = address < region->begin ? region->begin - address : address - std::min(address, region->end);
+    const uintptr_t distance = std::max(address, region->begin) - std::min(address, region->end);
     if (distance < least) {
       least = distance;
       nearest = region;

@@ -19,7 +19,9 @@ int shared_offset(const char* access, const void* p, int bytes, int alignment) {
     fault("out-of-bounds %s of %d bytes at offset %ld of %d bytes of shared memory", access, bytes, offset,
           launch->shared_bytes);
   }
-  if (offset & (alignment - 1)) fault("misaligned %s of %d bytes at offset %ld of shared memory", access, bytes, offset);
+  if (offset & (alignment - 1)) {
+    fault("misaligned %s of %d bytes at offset %ld of shared memory", access, bytes, offset);
+  }
   return offset;
 }
 
@@ -81,7 +83,9 @@ const void* fxf_read_peer(const void* p, int bytes, int alignment, int rank) {
     return p;
   }
   const int offset = shared_offset("read", p, bytes, alignment);
-  if (cluster.barrier == cluster.start) fault("missing sync_cluster: read from block %d before any barrier", peer.index);
+  if (cluster.barrier == cluster.start) {
+    fault("missing sync_cluster: read from block %d before any barrier", peer.index);
+  }
   for (int at = offset; at < offset + bytes; ++at) {
     SharedByte& byte = peer.history[at];
     require_landed(byte, at);

@@ -194,7 +194,7 @@ inline float approx_reciprocal(float x) { return hardware::flush(1.0f / hardware
 inline float approx_rsqrt(float x) { return rsqrtf(hardware::flush(x)); }
 
 // Calls a kernel with the bytes of a launch, in which each parameter has its natural alignment.
-namespace entry {
+namespace calling {
 
 template <class T>
 const T& take(const char*& cursor) {
@@ -222,11 +222,11 @@ constexpr int parameter_bytes(void (*)(P...)) {
   return bytes;
 }
 
-}  // namespace entry
+}  // namespace calling
 }  // namespace fxf
 
 #define FXF_EXPORT(name)                                                                          \
   extern "C" [[gnu::visibility("default")]] void fxf_call_##name(const char* arguments) {         \
-    fxf::entry::call(fxf::name, arguments);                                                       \
+    fxf::calling::call(fxf::name, arguments);                                                     \
   }                                                                                               \
-  extern "C" [[gnu::visibility("default")]] const int fxf_bytes_##name = fxf::entry::parameter_bytes(fxf::name);
+  extern "C" [[gnu::visibility("default")]] const int fxf_bytes_##name = fxf::calling::parameter_bytes(fxf::name);
