@@ -119,6 +119,7 @@ def flags(target: Target) -> list[str]:
         "-w",
         "--pre-include=assert.h",  # nvcc includes it for the device only, and then checks device code for the host too
         "-Xcompiler=-fvisibility=hidden",
+        "-Xcompiler=-fno-exceptions,-fno-threadsafe-statics",  # without libstdc++ the link takes 30 ms, not 110
         *(f"-D{guard}" for guard in SKIPPED_HEADERS),
     ]
 

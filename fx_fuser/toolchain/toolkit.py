@@ -33,7 +33,7 @@ class Toolkit:
 
 
 def find_toolkit() -> Toolkit:
-    chosen = [Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
+    chosen = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     wheels = sorted(Path(sysconfig.get_path("platlib")).glob("nvidia/cu[0-9]*"), reverse=True)
     nvcc = _find_program("nvcc", before=chosen, after=[*STANDARD_HOMES, *wheels])
     if nvcc is None:
