@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 from fx_fuser.ir.interned import Interned
 
 _memoized = lru_cache(maxsize=1 << 16)
+_MOST_CASE_SPLITS = 6  # each minimum or maximum in a sum doubles the work of a proof about it
 
 
 @dataclass(frozen=True, eq=False)
@@ -279,14 +280,21 @@ def _nonnegative(x: Expr) -> bool:
         )
         if all(factor >= 0 for _, factor in terms(shifted)):
             return True
-    return any(_nonnegative_by_cases(least, atom) for atom in least.atoms if isinstance(atom, Binary))
+    return any(_nonnegative_by_cases(least, atom) for atom in _atoms_to_expand(least))
+
+
+def _atoms_to_expand(x: Expr) -> list[Binary]:
+    """Trying every atom at every step takes exponential time. The longest may hold the others, and cancel them."""
+    linear = [monomial[0] for monomial, _ in x.terms if len(monomial) == 1 and isinstance(monomial[0], Binary)]
+    if sum(atom.op in ("min", "max") for atom in linear) > _MOST_CASE_SPLITS:
+        return []
+    linear.sort(key=lambda atom: -len(atom.name))
+    return [atom for atom in linear if len(linear) <= 2 and atom.name not in linear[0].name] + linear[:1]
 
 
 def _nonnegative_by_cases(x: Expr, atom: Binary) -> bool:
     """Prove `x >= 0` from the definition of an atom that is one of its terms."""
-    factor = dict(x.terms).get((atom,))
-    if factor is None:
-        return False
+    factor = dict(x.terms)[atom,]
     rest = x - factor * atom.expr
     match atom.op:
         case "min" | "max":
