@@ -70,6 +70,25 @@ def _division(divide: Callable[..., Tensor], by_zero: Callable[[Tensor], Tensor]
     return reference
 
 
+_trunc_divide = _division(partial(torch.div, rounding_mode="trunc"))
+_fmod = _division(torch.fmod)
+
+
+def _gcd(a: Tensor, b: Tensor) -> Tensor:
+    """Euclid's steps as ATen takes them. Its own loop can trap on a CPU, as the least integer stays negative."""
+    a, b = a.abs(), b.abs()
+    while (going := a != 0).any():
+        a, b = torch.where(going, _fmod(b, a), a), torch.where(going, a, b)
+    return b
+
+
+def _lcm(a: Tensor, b: Tensor) -> Tensor:
+    common = _gcd(a, b)
+    wide = torch.promote_types(a.dtype, torch.int32)
+    multiple = _trunc_divide(a.to(wide), common.to(wide)) * b.to(wide)
+    return torch.where(common == 0, 0, multiple.abs()).to(a.dtype)
+
+
 def _fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return torch.addcmul(c.double(), a.double(), b.double()).to(a.dtype)
 
@@ -104,18 +123,18 @@ _ROWS = (
     _call("fma", 3, Kind.FLOAT, _fma),
     Op("lerp", 3, Kind.FLOAT, "interpolate({0}, {1}, {2})", torch.lerp, 4),
     _call("floor_divide", 2, Kind.NUMBER, _division(torch.floor_divide, by_zero=torch.zeros_like), 40),
-    _call("trunc_divide", 2, Kind.NUMBER, _division(partial(torch.div, rounding_mode="trunc")), 20),
+    _call("trunc_divide", 2, Kind.NUMBER, _trunc_divide, 20),
     Op("remainder", 2, Kind.NUMBER, "floor_remainder({0}, {1})", _division(torch.remainder), 30),
-    Op("fmod", 2, Kind.NUMBER, "trunc_remainder({0}, {1})", _division(torch.fmod), 30),
-    _call("gcd", 2, Kind.INT, torch.gcd, 200),
-    _call("lcm", 2, Kind.INT, torch.lcm, 220),
+    Op("fmod", 2, Kind.NUMBER, "trunc_remainder({0}, {1})", _fmod, 30),
+    _call("gcd", 2, Kind.INT, _gcd, 200),
+    _call("lcm", 2, Kind.INT, _lcm, 220),
     # Order.
     Op("eq", 2, Kind.ANY, "{0} == {1}", torch.eq, result=torch.bool),
     Op("ne", 2, Kind.ANY, "{0} != {1}", torch.ne, result=torch.bool),
     Op("lt", 2, Kind.ANY, "{0} < {1}", torch.lt, result=torch.bool),
     Op("le", 2, Kind.ANY, "{0} <= {1}", torch.le, result=torch.bool),
-    _call("maximum", 2, Kind.ANY, torch.maximum, 2),
-    _call("minimum", 2, Kind.ANY, torch.minimum, 2),
+    _call("maximum", 2, Kind.ANY, torch.maximum, 3),
+    _call("minimum", 2, Kind.ANY, torch.minimum, 3),
     Op("fmax", 2, Kind.ANY, "larger({0}, {1})", torch.fmax),
     Op("fmin", 2, Kind.ANY, "smaller({0}, {1})", torch.fmin),
     # Bits. On bool these are the logical ops.

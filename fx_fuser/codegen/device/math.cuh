@@ -210,16 +210,27 @@ FXF_DEVICE T smaller(T a, T b) {
   else return a < b ? a : b;
 }
 
-template <class T> FXF_DEVICE T maximum(T a, T b) { return a != a ? a : b != b ? b : larger(a, b); }
-template <class T> FXF_DEVICE T minimum(T a, T b) { return a != a ? a : b != b ? b : smaller(a, b); }
+template <class T>
+FXF_DEVICE T maximum(T a, T b) {
+  const T number = larger(a, b);
+  if constexpr (element::is_floating<T>) return (a != a) | (b != b) ? quiet_nan<T>() : number;
+  else return number;
+}
+
+template <class T>
+FXF_DEVICE T minimum(T a, T b) {
+  const T number = smaller(a, b);
+  if constexpr (element::is_floating<T>) return (a != a) | (b != b) ? quiet_nan<T>() : number;
+  else return number;
+}
 
 // ---- Floats
 
 namespace element {
 
-constexpr double pi = 3.14159265358979323846;
+[[maybe_unused]] constexpr double pi = 3.14159265358979323846;
 constexpr double log2_e = 1.44269504088896340736;
-constexpr double sqrt_half = 0.70710678118654752440;
+[[maybe_unused]] constexpr double sqrt_half = 0.70710678118654752440;
 constexpr double normal_peak = 0.39894228040143267794;  // 1 / sqrt(2 pi)
 
 // The tanh form of GELU is x * (1 + tanh(gelu_scale * (x + gelu_cubic * x^3))) / 2.
@@ -286,8 +297,7 @@ FXF_DEVICE T digamma(T x) {
   }
   for (; x < 10; x += 1) correction -= 1 / x;
   const T z = 1 / (x * x);
-  const T series =
-      element::polynomial(z, 1 / 12., -1 / 120., 1 / 252., -1 / 240., 1 / 132., -691 / 32760., 1 / 12.);
+  const T series = element::polynomial(z, 1 / 12., -1 / 120., 1 / 252., -1 / 240., 1 / 132., -691 / 32760., 1 / 12.);
   return log(x) - T(0.5) / x - z * series + correction;
 }
 
@@ -316,16 +326,15 @@ FXF_DEVICE T silu_backward(T grad, T x) {
 
 template <class T>
 FXF_DEVICE T gelu_backward(T grad, T x) {
-  const T below = T(0.5) * (1 + erf(x * T(element::sqrt_half)));
   const T density = exp(T(-0.5) * x * x) * T(element::normal_peak);
-  return grad * fma(x, density, below);
+  return grad * fma(T(0.5), 1 + erf(x * T(element::sqrt_half)), x * density);
 }
 
 template <class T>
 FXF_DEVICE T gelu_tanh_backward(T grad, T x) {
   const T t = element::gelu_switch(x);
   const T slope = T(element::gelu_scale) * fma(3 * T(element::gelu_cubic), x * x, T(1));
-  return grad * fma(T(0.5) * x * fma(-t, t, T(1)), slope, T(0.5) * (1 + t));
+  return grad * fma(T(0.5), 1 + t, T(0.5) * x * fma(-t, t, T(1)) * slope);
 }
 
 // ---- Relaxed ops, of at most two special-function instructions each. docs/numerics.md has their bounds.
@@ -360,18 +369,18 @@ FXF_DEVICE float fast_silu_backward(float grad, float x) {
 // formula has cancelled to zero. It keeps falling from there.
 FXF_DEVICE float fast_gelu(float x) {
   const float tail = approx_exp2(
-      element::polynomial(fabs(x), -1.0002104, -1.14798868, -0.466582835, -0.0464798883, 0.00532139977, -0.000269978336));
+      element::polynomial(fabs(x), -1.0002104, -1.1479887, -0.46658284, -0.04647989, 0.0053214, -0.00026997834));
   return x * (x < 0 ? tail : 1 - tail);
 }
 
 // At -a the derivative is (root - a) * exp(-a^2 / 2) times a slow function, fitted as a cubic in
-// 1 / (a + 3.125). At a it is one less that. The factor 2^8, which the fit undoes, delays underflow.
+// 1 / (a + 3.125). At a it is one less that. The factor 2^16, which the fit undoes, delays underflow.
 FXF_DEVICE float fast_gelu_backward(float grad, float x) {
   constexpr float root = 0.751791525f;
   const float a = fabs(x);
-  const float bell = approx_exp2(fma(x * float(-element::log2_e / 2), x, 8.0f));
-  const float slow =
-      element::polynomial(approx_reciprocal(a + 3.125f), 0.00155389542, 0.00132547424, 0.00119861064, 0.0151751423);
+  const float bell = approx_exp2(fma(x * float(-element::log2_e / 2), x, 16.0f));
+  const float t = approx_reciprocal(a + 3.125f);
+  const float slow = element::polynomial(t, 6.06990398e-6, 5.17763375e-6, 4.68207281e-6, 5.92778996e-5);
   const float left = (root - a) * slow * bell;
   return grad * (x < 0 ? left : 1 - left);
 }
