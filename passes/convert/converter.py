@@ -1,0 +1,143 @@
+"""Decides which nodes of a graph can go in a kernel, and turns segments of them into fusions."""
+
+import operator
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from fx_fuser.ir.build import IllFormed, require
+from fx_fuser.ir.dtypes import C_NAMES, dtype_name
+from fx_fuser.ir.nodes import Constant, Iota, Node, Scatter
+from fx_fuser.ir.reducers import PROD, SUM
+from fx_fuser.passes.convert.registry import aten, has_rule, is_view
+from fx_fuser.passes.convert.segment import Conversion, Segment, fixed_offset
+from fx_fuser.passes.convert.sizes import Sizes, expression, find_sources
+
+__all__ = ["Conversion", "Converter"]
+
+_READS_STORAGE = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+
+
+class Converter:
+    """For a functional ATen graph whose nodes have `meta["val"]`.
+
+    Making one inserts a `sym_size` or `sym_stride` node for each size symbol that no node gives. They must stay
+    until the last segment has been converted.
+    """
+
+    def __init__(self, graph: fx.Graph, *, exact_math: bool, device_type: str) -> None:
+        self._sources = find_sources(graph)
+        self._exact_math = exact_math
+        self._device_type = device_type
+        self._deterministic = torch.are_deterministic_algorithms_enabled()
+        self._trials: dict[Hashable, str | None] = {}
+
+    def refusal(self, node: fx.Node) -> str | None:
+        """Why the node cannot go in a kernel. If None, it converts in any segment."""
+        if node.target is operator.getitem and isinstance(node.args[0], fx.Node):
+            if node.args[0].op != "call_function":
+                return "it unpacks an input"
+            return self.refusal(node.args[0]) or (None if _tensors(node) else "its result is not a tensor")
+        if isinstance(node.target, HigherOrderOperator):
+            return "it is a higher-order op"
+        if not has_rule(node.target):
+            return "there is no rule for this op"
+        try:
+            self._check_tensors(node)
+            _check_storage(node)
+        except IllFormed as error:
+            return str(error)
+        offset = fixed_offset(node.all_input_nodes[0]) if node.target in _READS_STORAGE else None
+        key = (node.target, offset, _describe((node.args, tuple(node.kwargs.items()), node)))
+        if key not in self._trials:
+            self._trials[key] = self._try(node)
+        return self._trials[key]
+
+    def convert(self, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Conversion:
+        """The fusion of `nodes`, which are in topological order, with one `Output` for each of `outputs`.
+
+        A `copy_` that is among `nodes` but not `outputs` gets an `Output` too, after the others.
+        """
+        segment = self._segment()
+        for node in nodes:
+            segment.add(node)
+        return segment.finish(outputs)
+
+    def _segment(self) -> Segment:
+        return Segment(Sizes(self._sources), self._exact_math, self._device_type)
+
+    def _try(self, node: fx.Node) -> str | None:
+        segment = self._segment()
+        try:
+            segment.add(node)
+        except IllFormed as error:
+            return str(error)
+        if self._deterministic and any(map(_depends_on_timing, segment.origins)):
+            return "deterministic algorithms are on, and this scatter's result could depend on the order of its writes"
+        return None
+
+    def _check_tensors(self, node: fx.Node) -> None:
+        require(all("val" in x.meta for x in (node, *node.all_input_nodes)), "it was traced without example values")
+        results = _tensors(node)
+        require(bool(results), "its result is not a tensor")
+        device = results[0].device
+        require(device.type == self._device_type, f"its result is on {device.type}, not on {self._device_type}")
+        operands = [tensor for source in node.all_input_nodes for tensor in _tensors(source)]
+        for tensor in (*results, *operands):
+            require(not is_traceable_wrapper_subclass(tensor), f"it works on a {type(tensor).__name__}")
+            require(tensor.layout == torch.strided and not tensor.is_nested, "it works on a sparse or nested tensor")
+            require(tensor.dtype in C_NAMES, f"{dtype_name(tensor.dtype)} is not a supported dtype")
+            require(not tensor.is_neg() and not tensor._is_zerotensor(), "it works on a lazily negated or zero tensor")
+        require(all(tensor.device == device for tensor in results), "its results are on several devices")
+        for tensor in operands:
+            is_host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0
+            require(tensor.device == device or is_host_scalar, "it moves data from one device to another")
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    value = node.meta.get("val")
+    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor)]
+
+
+def _check_storage(node: fx.Node) -> None:
+    """A kernel writes a new tensor at the start of its own storage, or an input, and each element once."""
+    if is_view(node):
+        return
+    for tensor in _tensors(node):
+        repeats = (size != 1 and stride == 0 for size, stride in _layout(tensor))
+        require(not any(repeats) or 0 in map(expression, tensor.shape), "elements of its result share memory")
+    if node.target is aten.copy_.default:
+        require(node.all_input_nodes[0].op == "placeholder", "it writes into a tensor that is not a graph input")
+    elif any(user.target in _READS_STORAGE for user in node.users):
+        require(fixed_offset(node) == 0, "as_strided depends on the storage offset of its result")
+
+
+def _layout(tensor: torch.Tensor) -> Iterator[tuple[Any, Any]]:
+    return zip(map(expression, tensor.shape), map(expression, tensor.stride()), strict=True)
+
+
+def _describe(x: Any) -> Hashable:
+    """All that a rule can see of an argument."""
+    match x:
+        case fx.Node():
+            return _describe(x.meta["val"])
+        case torch.Tensor():
+            return x.dtype, x.device.type, tuple(_layout(x))
+        case list() | tuple():
+            return tuple(map(_describe, x))
+        case torch.SymInt() | torch.SymFloat() | torch.SymBool():
+            return type(x), x.node.expr
+    return repr(x)
+
+
+def _depends_on_timing(node: Node) -> bool:
+    if not isinstance(node, Scatter):
+        return False
+    _, updates, *coordinates = node.operands
+    if node.reducer is None:
+        return not isinstance(updates, Constant) and not all(isinstance(x, Iota | Constant) for x in coordinates)
+    return node.reducer in (SUM, PROD) and node.dtype.is_floating_point

@@ -1,0 +1,118 @@
+"""The table of rules, and what a rule is given.
+
+A rule is a function of a `Call` and of the op's arguments, all by position in the order of its schema, with defaults
+filled in. Tensors arrive as `Operand`s, sizes as `Index`es, and other numbers as themselves or, when they are known
+only at run time, as host `Operand`s. Keywords that only describe the result (dtype, device, layout...) are left out,
+since the `Call` has the traced result. A rule returns a value for each result; the converter then rounds it to the
+traced dtype and gives it the traced shape: by a reshape if it has too many axes, and else by a broadcast.
+To decline, a rule calls `require`.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+from torch._ops import OpOverload, OpOverloadPacket
+
+from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
+from fx_fuser.ir.index import Index, Shape
+from fx_fuser.ir.value import Value
+
+aten = torch.ops.aten
+prims = torch.ops.prims
+
+Rule = Callable[..., Any]
+R = TypeVar("R", bound=Rule)
+RULES: dict[OpOverload, Rule] = {}
+
+_UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class Operand(Value):
+    """An argument, with what tracing knew about it beyond its elements."""
+
+    strides: Shape = ()
+    offset: Index | None = None  # into its storage; None where that can differ from call to call
+    on_host: bool = False  # a number, or a 0-d CPU tensor given to a CUDA op
+    is_number: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    shape: Shape
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One use of an op. `shape` and `dtype` are those of its first result."""
+
+    results: tuple[Result | None, ...]
+    exact_math: bool
+    device_type: str
+    inside_compound: bool  # whether it is a step of a compound op that was decomposed
+
+    @property
+    def shape(self) -> Shape:
+        return next(filter(None, self.results)).shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(filter(None, self.results)).dtype
+
+    @property
+    def opmath(self) -> torch.dtype:
+        return compute_dtype(self.dtype)
+
+    @property
+    def may_approximate(self) -> bool:
+        """Whether rounding the result hides the error of the `fast_` ops."""
+        return is_narrow_float(self.dtype) and not self.exact_math
+
+
+def overloads(*targets: OpOverload | OpOverloadPacket) -> list[OpOverload]:
+    """The given overloads, and of a packet those that a functional graph can hold."""
+    found = []
+    for target in targets:
+        if isinstance(target, OpOverload):
+            found.append(target)
+        else:
+            found += filter(_is_functional_kernel, (getattr(target, name) for name in target.overloads()))
+    return found
+
+
+def rule(*targets: OpOverload | OpOverloadPacket) -> Callable[[R], R]:
+    def register(function: R) -> R:
+        for target in overloads(*targets):
+            assert target not in RULES, f"{target} has two rules"
+            RULES[target] = function
+        return function
+
+    return register
+
+
+def has_rule(target: object) -> bool:
+    return target in RULES
+
+
+def rule_targets() -> set[OpOverload]:
+    return set(RULES)
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node's result shares its operand's storage."""
+    if node.target is operator.getitem:
+        return isinstance(node.args[0], fx.Node) and is_view(node.args[0])
+    target = node.target
+    return isinstance(target, OpOverload) and (target.is_view or target.overloadpacket in _UNDECLARED_VIEWS)
+
+
+def _is_functional_kernel(op: OpOverload) -> bool:
+    """False for TorchScript's builtins, for what mutates, and for what the dispatcher always rewrites."""
+    if op._schema.is_mutable or not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    return not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")

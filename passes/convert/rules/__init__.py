@@ -1,0 +1,15 @@
+"""What each ATen op means in the IR, one family to a file. To add a family, write its file and name it here."""
+
+from fx_fuser.passes.convert.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    foreach,
+    indexing,
+    losses,
+    movement,
+    normalization,
+    pointwise,
+    reductions,
+    views,
+)

@@ -1,0 +1,95 @@
+"""Arithmetic, with eager CUDA's roundings. It keeps host scalars at full precision, and nvcc contracts `a * b + c`."""
+
+import torch
+
+from fx_fuser.ir.build import require
+from fx_fuser.ir.compound import inverse
+from fx_fuser.ir.value import Value, apply, fma, lift
+from fx_fuser.passes.convert.operands import Scalar, is_host, precise, rounded
+from fx_fuser.passes.convert.registry import Call, aten, rule
+
+
+@rule(aten.add)
+def add(call: Call, a: Scalar, b: Scalar, alpha: Scalar = 1) -> Value:
+    x, y = precise(a, call.dtype), precise(b, call.dtype)
+    return x + y if alpha == 1 else fma(lift(alpha, call.opmath), y, x)
+
+
+@rule(aten.sub)
+def sub(call: Call, a: Scalar, b: Scalar, alpha: Scalar = 1) -> Value:
+    x, y = precise(a, call.dtype), precise(b, call.dtype)
+    return x - y if alpha == 1 else fma(lift(-alpha, call.opmath), y, x)
+
+
+@rule(aten.rsub)
+def rsub(call: Call, a: Scalar, b: Scalar, alpha: Scalar = 1) -> Value:
+    return sub(call, b, a, alpha)
+
+
+@rule(aten.mul)
+def mul(call: Call, a: Scalar, b: Scalar) -> Value:
+    return precise(a, call.dtype) * precise(b, call.dtype)
+
+
+@rule(aten.div, aten.true_divide.Tensor, aten.true_divide.Scalar)
+def div(call: Call, a: Scalar, b: Scalar, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return floor_divide(call, a, b)
+    if rounding_mode and not call.dtype.is_floating_point:
+        return apply("trunc_divide", rounded(a, call.dtype), rounded(b, call.dtype))
+    if is_host(b):
+        quotient = precise(a, call.dtype) * inverse(b, torch.float64).to(call.opmath)
+    else:
+        quotient = rounded(a, call.dtype) / rounded(b, call.dtype)
+    if rounding_mode is None:
+        return quotient
+    return apply("trunc", quotient if is_host(b) else rounded(quotient, call.dtype))
+
+
+@rule(aten.floor_divide)
+def floor_divide(call: Call, a: Scalar, b: Scalar) -> Value:
+    return apply("floor_divide", rounded(a, call.dtype), precise(b, call.dtype))
+
+
+@rule(aten.addcmul)
+def addcmul(call: Call, base: Value, a: Value, b: Value, value: Scalar = 1) -> Value:
+    x, y, z = (precise(operand, call.dtype) for operand in (a, b, base))
+    return fma(x, y, z) if value == 1 else fma(lift(value, call.opmath), x * y, z)
+
+
+@rule(aten.addcdiv)
+def addcdiv(call: Call, base: Value, a: Value, b: Value, value: Scalar = 1) -> Value:
+    x, y, z = (rounded(operand, call.dtype) for operand in (a, b, base))
+    return z + x / y if value == 1 else fma(lift(value, call.opmath), x / y, z)
+
+
+@rule(aten.lerp)
+def lerp(call: Call, start: Value, end: Value, weight: Scalar) -> Value:
+    return apply("lerp", rounded(start, call.dtype), rounded(end, call.dtype), precise(weight, call.dtype))
+
+
+@rule(aten.pow)
+def power(call: Call, base: Scalar, exponent: Scalar) -> Value:
+    x = rounded(base, call.dtype)
+    match exponent:
+        case 0:
+            return lift(1, call.dtype)
+        case 1:
+            return x
+        case 2:
+            return x * x
+        case 3:
+            return rounded(x * x, call.dtype) * x
+        case -2:
+            return apply("reciprocal", rounded(x * x, call.dtype))
+        case 0.5 | -0.5 | -1:
+            return apply({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent], x)
+    return apply("pow", x, rounded(exponent, call.dtype))
+
+
+@rule(aten.ldexp.Tensor)
+def ldexp(call: Call, x: Value, exponent: Value) -> Value:
+    if exponent.dtype.is_floating_point:
+        return rounded(x, call.dtype) * rounded(apply("exp2", exponent.widen()), exponent.dtype).to(call.opmath)
+    require(call.dtype != torch.float64, "two to an integer power can overflow float64 where the product does not")
+    return x.to(torch.float64) * apply("exp2", apply("minimum", exponent.to(torch.float64), 1000))

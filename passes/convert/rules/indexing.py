@@ -1,0 +1,205 @@
+"""Reads and writes at positions that tensors hold. A position out of range is an error, as in eager."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fx_fuser.ir import build
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.build import require
+from fx_fuser.ir.dtypes import compute_dtype
+from fx_fuser.ir.index import Index, Shape
+from fx_fuser.ir.nodes import Constant, Iota
+from fx_fuser.ir.reducers import MAX, MIN, PROD, SUM, Reducer
+from fx_fuser.ir.value import Value, apply, broadcast_shape, gather, lift, positions, resized, scatter, where
+from fx_fuser.passes.convert.operands import Scalar, at_least_1d, axis_of, rounded
+from fx_fuser.passes.convert.registry import Call, aten, rule
+
+_REDUCERS = {"add": SUM, "sum": SUM, "mean": SUM, "multiply": PROD, "prod": PROD, "amax": MAX, "amin": MIN}
+
+
+def checked(index: Value, extent: Index) -> Value:
+    """The index itself, once it has been found inside `range(extent)`."""
+    return gather(positions([extent], 0), [index])
+
+
+def along(axis: int, index: Value, shape: Shape) -> list[Value]:
+    """The coordinates that take `index` along one axis, and walk the others."""
+    return [index.expand(shape) if other == axis else positions(shape, other) for other in range(len(shape))]
+
+
+def accumulate(base: Value, updates: Value, coordinates: Sequence[Value], reducer: Reducer = SUM) -> Value:
+    """A combining scatter, in a type of at least 32 bits: the GPU has atomics for those, and sums stay accurate."""
+    is_small_integer = base.dtype.itemsize < 4 and not base.dtype.is_floating_point
+    wide = torch.int32 if is_small_integer else compute_dtype(base.dtype)
+    return scatter(base.to(wide), updates.to(wide), coordinates, reducer)
+
+
+def _wrapped(index: Value, extent: Index) -> Value:
+    if isinstance(index.node, Iota) and ix.at_most(0, index.node.value):
+        return index
+    index = index.to(torch.int64)
+    return where(index < 0, index + extent, index)
+
+
+def _rows(x: Value, dim: int, index: Value) -> tuple[Shape, list[Value]]:
+    """The shape and the coordinates of the slices of `x` that a vector of indices picks."""
+    axis, index = axis_of(dim, x.rank), at_least_1d(index)
+    shape = resized(x.shape, axis, index.shape[0])
+    return shape, along(axis, index.place(x.rank, [axis]), shape)
+
+
+def _advanced(x: Value, indices: Sequence[Value | None]) -> tuple[Shape, list[Value]]:
+    """The shape and the coordinates of `x[indices]`. Axes that are indexed apart move to the front."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in given.values())
+    require(not has_mask, "how many elements a mask selects is known only at run time")
+    block = broadcast_shape([index.shape for index in given.values()])
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    walked = [axis for axis in range(x.rank) if axis not in given]
+    shape = (*(x.shape[axis] for axis in walked[:start]), *block, *(x.shape[axis] for axis in walked[start:]))
+    coordinates = {axis: positions(shape, k if k < start else k + len(block)) for k, axis in enumerate(walked)}
+    for axis, index in given.items():
+        spread = _wrapped(index, x.shape[axis]).expand(block)
+        coordinates[axis] = spread.place(len(shape), range(start, start + len(block))).expand(shape)
+    return shape, [coordinates[axis] for axis in range(x.rank)]
+
+
+@rule(aten.embedding)
+def _embedding(call: Call, table: Value, index: Value, *gradient_options: object) -> Value:
+    return gather(table, [index.place(index.rank + 1, range(index.rank)), positions(call.shape, -1)])
+
+
+@rule(aten.embedding_dense_backward)
+def _embedding_backward(call: Call, grad: Value, index: Value, rows: Index, padding: Index, by_count: bool) -> Value:
+    grad, index = grad.widen(), index.place(index.rank + 1, range(index.rank))
+    if by_count:
+        counts = scatter(lift(0, torch.int32).expand([rows]), lift(1, torch.int32), [index], SUM)
+        grad = grad / gather(counts, [index]).to(grad.dtype)
+    if padding != -1:
+        grad = where(index.eq(padding), 0, grad)
+    return accumulate(lift(0, grad.dtype).expand(call.shape), grad, [index, positions(grad.shape, -1)])
+
+
+@rule(aten.gather)
+def _gather(call: Call, x: Value, dim: int, index: Value, sparse_grad: bool) -> Value:
+    index = at_least_1d(index)
+    return gather(at_least_1d(x), along(axis_of(dim, x.rank), index, index.shape))
+
+
+@rule(aten.index_select)
+def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
+    x = at_least_1d(x)
+    return gather(x, _rows(x, dim, index)[1])
+
+
+@rule(aten.index.Tensor, aten._unsafe_index)
+def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    return gather(x, _advanced(x, indices)[1])
+
+
+@rule(aten.take)
+def _take(call: Call, x: Value, index: Value) -> Value:
+    size = ix.product(x.shape)
+    return gather(x.reshape([size]), [_wrapped(index, size)])
+
+
+@rule(aten.put)
+def _put(call: Call, x: Value, index: Value, source: Value, adds: bool) -> Value:
+    flat = x.reshape([ix.product(x.shape)])
+    return _index_put(call, flat, [index], source.reshape(index.shape), adds).reshape(x.shape)
+
+
+@rule(aten.index_put, aten._unsafe_index_put, aten._index_put_impl)
+def _index_put(
+    call: Call, x: Value, indices: Sequence[Value | None], values: Value, adds: bool, unsafe: bool = False
+) -> Value:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    values = values.to(x.dtype)
+    if len(given) == 1 and given[0][1].dtype == torch.bool and ix.product(values.shape) == 1:
+        (axis, mask), value = given[0], values.reshape(())
+        filled = (x.widen() + value.widen()).to(x.dtype) if adds else value
+        return where(mask.place(x.rank, range(axis, axis + mask.rank)), filled, x)
+    shape, coordinates = _advanced(x, indices)
+    updates = values.reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)
+    return accumulate(x, updates, coordinates) if adds else scatter(x, updates, coordinates)
+
+
+@rule(aten.index_add)
+def _index_add(call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Scalar) -> Value:
+    x = at_least_1d(x)
+    updates = source if alpha == 1 else (source.widen() * rounded(alpha, x.dtype)).to(x.dtype)
+    return accumulate(x, updates, _rows(x, dim, index)[1])
+
+
+@rule(aten.index_copy)
+def _index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
+    x = at_least_1d(x)
+    return scatter(x, source, _rows(x, dim, index)[1])
+
+
+@rule(aten.index_fill)
+def _index_fill(call: Call, x: Value, dim: int, index: Value, value: Scalar) -> Value:
+    x = at_least_1d(x)
+    return scatter(x, lift(value, x.dtype), _rows(x, dim, _wrapped(index, x.shape[axis_of(dim, x.rank)]))[1])
+
+
+@rule(aten.index_reduce)
+def _index_reduce(call: Call, x: Value, dim: int, index: Value, source: Value, how: str, include_self: bool) -> Value:
+    x = at_least_1d(x)
+    return _reduce_into(x, source, _rows(x, dim, index)[1], how, include_self)
+
+
+@rule(aten.scatter, aten.scatter_reduce)
+def _scatter(
+    call: Call, x: Value, dim: int, index: Value, source: Scalar, how: str | None = None, include_self: bool = True
+) -> Value:
+    if 0 in index.shape:
+        return x
+    x, index, axis = at_least_1d(x), at_least_1d(index), axis_of(dim, x.rank)
+    updates = lift(source, x.dtype)
+    if updates.rank:
+        updates = updates.reindex(index.shape, lambda position: position)
+    is_one_hot = isinstance(x.node, Constant) and index.shape == resized(x.shape, axis, 1)
+    if is_one_hot and how in (None, "add"):
+        hit = positions(x.shape, axis).eq(checked(index, x.shape[axis]))
+        element = x.reindex((), lambda _: [0] * x.rank)
+        return where(hit, updates if how is None else (element.widen() + updates.widen()).to(x.dtype), x)
+    coordinates = along(axis, index, index.shape)
+    return scatter(x, updates, coordinates) if how is None else _reduce_into(x, updates, coordinates, how, include_self)
+
+
+@rule(aten.scatter_add)
+def _scatter_add(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
+    return _scatter(call, x, dim, index, source, "add")
+
+
+def _reduce_into(x: Value, updates: Value, coordinates: Sequence[Value], how: str, include_self: bool) -> Value:
+    require(how in _REDUCERS, f"there is no {how!r} reduction")
+    reducer = _REDUCERS[how]
+    if not include_self:
+        x = scatter(x, lift(_identity(reducer, x.dtype), x.dtype), coordinates)
+    result = accumulate(x, updates, coordinates, reducer)
+    if how != "mean":
+        return result
+    counts = scatter(lift(include_self, torch.int32).expand(x.shape), lift(1, torch.int32), coordinates, SUM)
+    divisor = apply("maximum", counts, 1).to(result.dtype)
+    return apply("div" if x.dtype.is_floating_point else "floor_divide", result, divisor)
+
+
+def _identity(reducer: Reducer, dtype: torch.dtype) -> int | float:
+    if reducer in (SUM, PROD) or dtype == torch.bool:
+        return reducer in (PROD, MIN)
+    if dtype.is_floating_point:
+        return -torch.inf if reducer == MAX else torch.inf
+    return torch.iinfo(dtype).min if reducer == MAX else torch.iinfo(dtype).max
+
+
+@rule(aten.masked_scatter)
+def _masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
+    if 0 in source.shape:
+        return x
+    flat = mask.expand(call.shape).reshape([ix.product(call.shape)])
+    taken = Value(build.scan(SUM, flat.to(torch.int64).node, 0))
+    picked = gather(source.reshape([ix.product(source.shape)]), [apply("maximum", taken - 1, 0)])
+    return where(mask, picked.reshape(call.shape), x)

@@ -1,0 +1,148 @@
+"""Losses and their gradients."""
+
+import torch
+
+from fx_fuser.ir import compound
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.index import Index
+from fx_fuser.ir.value import Value, apply, fma, gather, lift, positions, resized, where
+from fx_fuser.passes.convert.operands import Scalar, rounded
+from fx_fuser.passes.convert.registry import Call, aten, rule
+from fx_fuser.passes.convert.rules.activations import log_sigmoid
+from fx_fuser.passes.convert.rules.indexing import along, checked
+
+_NONE, _MEAN = 0, 1  # ATen's reductions; the third is the sum
+
+
+def _reduced(losses: Value, reduction: int) -> Value:
+    if reduction == _NONE:
+        return losses
+    return (compound.mean if reduction == _MEAN else compound.total)(losses, range(losses.rank))
+
+
+def _per_element(call: Call, grad: Value, reduction: int) -> Value:
+    """The gradient that reaches each element's loss."""
+    grad = rounded(grad, call.dtype)
+    return grad * compound.inverse(ix.product(call.shape), grad.dtype) if reduction == _MEAN else grad
+
+
+def _error(call: Call, x: Value, target: Value) -> Value:
+    return rounded(x, call.dtype) - rounded(target, call.dtype)
+
+
+def _weighted(x: Value, weight: Value | None) -> Value:
+    return x if weight is None else x * weight.to(x.dtype)
+
+
+def _classes(x: Value, target: Value, ignored: Index) -> tuple[int, Value, Value]:
+    """The axis of the classes, whether each target counts, and the targets with 0 for the ignored ones."""
+    axis = min(1, x.rank - 1)
+    target = target.to(torch.int64).reshape(resized(x.shape, axis, 1))
+    counts = target.ne(ignored)
+    return axis, counts, where(counts, target, 0)
+
+
+@rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def _nll(
+    call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: Index
+) -> tuple[Value, Value | int]:
+    axis, counts, target = _classes(x, target, ignored)
+    weights = None if weight is None else gather(weight, [target])
+    losses = where(counts, _weighted(-gather(x, along(axis, target, target.shape)).widen(), weights), 0)
+    if reduction == _NONE and x.rank > 1:
+        return losses, 0
+    whole = compound.total(where(counts, _weighted(lift(1, losses.dtype), weights), 0), range(x.rank))
+    loss = compound.total(losses, range(x.rank))
+    return loss / whole if reduction == _MEAN else loss, whole
+
+
+@rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def _nll_backward(
+    call: Call, grad: Value, x: Value, target: Value, weight: Value | None, reduction: int, ignored: Index, whole: Value
+) -> Value:
+    """One element of each row is not zero. The forward pass has checked the targets."""
+    axis, counts, target = _classes(x, target, ignored)
+    grad = -grad.widen().reshape(target.shape if reduction == _NONE else ())
+    if reduction == _MEAN:
+        grad = grad / whole.to(grad.dtype)
+    per_row = where(counts, _weighted(grad, None if weight is None else gather(weight, [target])), 0)
+    return where(positions(x.shape, axis).eq(target), per_row.to(call.dtype), 0)
+
+
+@rule(aten.mse_loss)
+def _mse(call: Call, x: Value, target: Value, reduction: int) -> Value:
+    error = _error(call, x, target)
+    return _reduced(error * error, reduction)
+
+
+@rule(aten.mse_loss_backward)
+def _mse_backward(call: Call, grad: Value, x: Value, target: Value, reduction: int) -> Value:
+    return _error(call, x, target) * (_per_element(call, grad, reduction) * 2)
+
+
+@rule(aten.huber_loss)
+def _huber(call: Call, x: Value, target: Value, reduction: int, delta: Scalar) -> Value:
+    distance, knee = apply("abs", _error(call, x, target)), lift(delta, call.opmath)
+    return _reduced(where(distance < knee, 0.5 * distance * distance, knee * (distance - 0.5 * knee)), reduction)
+
+
+@rule(aten.huber_loss_backward)
+def _huber_backward(call: Call, grad: Value, x: Value, target: Value, reduction: int, delta: Scalar) -> Value:
+    knee = lift(delta, call.opmath)
+    return apply("minimum", apply("maximum", _error(call, x, target), -knee), knee) * _per_element(
+        call, grad, reduction
+    )
+
+
+@rule(aten.smooth_l1_loss)
+def _smooth_l1(call: Call, x: Value, target: Value, reduction: int, beta: Scalar) -> Value:
+    distance, knee = apply("abs", _error(call, x, target)), lift(beta, call.opmath)
+    return _reduced(where(distance < knee, distance * distance * (0.5 / knee), distance - 0.5 * knee), reduction)
+
+
+@rule(aten.smooth_l1_loss_backward)
+def _smooth_l1_backward(call: Call, grad: Value, x: Value, target: Value, reduction: int, beta: Scalar) -> Value:
+    error, knee = _error(call, x, target), lift(beta, call.opmath)
+    slope = where(error < -knee, -1, where(error > knee, 1, error / knee))
+    return slope * _per_element(call, grad, reduction)
+
+
+@rule(aten.soft_margin_loss)
+def _soft_margin(call: Call, x: Value, target: Value, reduction: int) -> Value:
+    return _reduced(apply("log1p", apply("exp", -x.widen() * rounded(target, call.dtype))), reduction)
+
+
+@rule(aten.soft_margin_loss_backward)
+def _soft_margin_backward(call: Call, grad: Value, x: Value, target: Value, reduction: int) -> Value:
+    against = -rounded(target, call.dtype)
+    return against * apply("sigmoid", x.widen() * against) * _per_element(call, grad, reduction)
+
+
+@rule(aten.binary_cross_entropy)
+def _binary_cross_entropy(call: Call, x: Value, target: Value, weight: Value | None, reduction: int) -> Value:
+    p, t = x.widen(), rounded(target, call.dtype).reshape(x.shape)
+    log_p, log_q = (apply("maximum", log, -100) for log in (apply("log", p), apply("log1p", -p)))
+    # Eager asserts that both are probabilities. Indexing a tensor of one element does that here.
+    invalid = ~((p >= 0) & (p <= 1) & (t >= 0) & (t <= 1))
+    zero = checked(invalid.to(torch.int64), 1).to(p.dtype)
+    return _reduced(_weighted(fma(t - 1, log_q, zero - t * log_p), weight), reduction)
+
+
+@rule(aten.binary_cross_entropy_backward)
+def _binary_cross_entropy_backward(
+    call: Call, grad: Value, x: Value, target: Value, weight: Value | None, reduction: int
+) -> Value:
+    p = x.widen()
+    slope = _error(call, x, target.reshape(x.shape)) / apply("maximum", (1 - p) * p, 1e-12)
+    return _weighted(slope * _per_element(call, grad, reduction), weight)
+
+
+@rule(aten.binary_cross_entropy_with_logits)
+def _binary_cross_entropy_with_logits(
+    call: Call, x: Value, target: Value, weight: Value | None, positive_weight: Value | None, reduction: int
+) -> Value:
+    x, t = x.to(call.opmath), target.to(call.opmath)
+    log_p = log_sigmoid(x)
+    if positive_weight is not None:
+        log_p *= fma(positive_weight.to(x.dtype) - 1, t, 1)
+    return _reduced(_weighted(fma(1 - t, x, -log_p), weight), reduction)

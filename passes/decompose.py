@@ -1,0 +1,183 @@
+"""The few ops that are taken apart before AOTAutograd decides what backward saves.
+
+Most ops keep their node, and a rule converts it in one step, which is much quicker than tracing its parts. A norm is
+decomposed because the partitioner can only save or recompute whole nodes: once the statistics are nodes of their
+own, it saves those and recomputes the rest. The decompositions give the dtypes and strides that eager gives.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._decomp import get_decompositions
+from torch._ops import OpOverload
+
+from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
+
+aten = torch.ops.aten
+
+# Rare ops whose stock decompositions round as eager does, and need only ops that have rules.
+_STOCK = (
+    aten.block_diag,
+    aten.rot90,
+)
+
+_LIBRARY_NAMES = frozenset(
+    {"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "matmul", "linear", "_addmm_activation"}
+)
+_LIBRARY_FAMILIES = ("_mm", "convolution", "conv_", "conv1d", "conv2d", "conv3d", "attention")
+_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
+
+
+def decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    """The table to hand to AOTAutograd or `make_fx`."""
+    return {**get_decompositions(_STOCK), **_COMPOUND}  # type: ignore[dict-item]
+
+
+def is_library_call(target: object) -> bool:
+    """Whether the op is a matmul, a convolution, an attention or a collective, which nobody expects to be fused."""
+    if not isinstance(target, OpOverload):
+        return getattr(target, "__name__", "") in ("flex_attention", "flex_attention_backward")
+    name = target.overloadpacket.__name__
+    if target.namespace == "aten":
+        return name in _LIBRARY_NAMES or any(family in name for family in _LIBRARY_FAMILIES)
+    return target.namespace in _COLLECTIVE_NAMESPACES
+
+
+def is_inside_compound(node: fx.Node) -> bool:
+    """Whether the node is a step of a decomposed norm or softmax, where relaxed arithmetic is allowed."""
+    return node.meta.get("original_aten") in _COMPOUND
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    if not torch.is_grad_enabled() or x.dim() == 0 or _is_empty(x):
+        return NotImplemented
+    wide = _widen(x)
+    shifted = wide - wide.amax(dim, keepdim=True)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result.to(wide.dtype if half_to_float else x.dtype).contiguous()
+
+
+def _layer_norm(x: Tensor, row_shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+    if _is_empty(x):
+        return NotImplemented
+    wide = _widen(x)
+    variance, mean = torch.var_mean(wide, list(range(-len(row_shape), 0)), correction=0, keepdim=True)
+    rstd = (variance + eps).rsqrt()
+    y = _affine((wide - mean) * rstd, weight, bias)
+    saved = _statistics_dtype(x, weight, bias)
+    return y.to(x.dtype).contiguous(), mean.to(saved), rstd.to(saved)
+
+
+def _rms_norm(x: Tensor, row_shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Any:
+    wide = _widen(x)
+    mean_square = (wide * wide).mean(list(range(-len(row_shape), 0)), keepdim=True)
+    rstd = (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return _affine(wide * rstd, weight, None).to(x.dtype).contiguous(), rstd.contiguous()
+
+
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
+) -> Any:
+    if _is_empty(x):
+        return NotImplemented
+    wide, width = _widen(x), channels // groups
+    grouped = wide.unflatten(1, (groups, width))
+    variance, mean = torch.var_mean(grouped, list(range(2, grouped.dim())), correction=0)
+    rstd = (variance + eps).rsqrt()
+    per_channel = (statistic[..., None].expand(-1, -1, width).reshape(batch, channels) for statistic in (mean, rstd))
+    y = _normalize_channels(x, wide, *per_channel, weight=weight, bias=bias)
+    saved = x.dtype if x.is_cuda else _statistics_dtype(x, weight, bias)
+    return y, mean.to(saved), rstd.to(saved)
+
+
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Any, ...]:
+    """The result, the two statistics that backward gets, and the new running mean and variance."""
+    wide, axes = _widen(x), [0, *range(2, x.dim())]
+    saved = _statistics_dtype(x, weight, bias, running_mean)
+    if training:
+        variance, mean = torch.var_mean(wide, axes, correction=0)
+    else:
+        assert running_mean is not None and running_var is not None
+        variance, mean = running_var.to(wide.dtype), running_mean.to(wide.dtype, copy=True)
+    rstd = (variance + eps).rsqrt()
+    y = _normalize_channels(x, wide, mean, rstd, weight=weight, bias=bias)
+    if not training and not x.is_cuda:
+        mean, rstd = x.new_zeros(0), x.new_zeros(0)
+    if training and running_mean is not None and running_var is not None:
+        count = math.prod(x.shape[axis] for axis in axes)
+        running_mean = _blend(running_mean, mean, momentum)
+        running_var = _blend(running_var, variance * count / (count - 1), momentum)
+    return y, mean.to(saved), rstd.to(saved), running_mean, running_var
+
+
+def _batch_norm_without_statistics(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Any:
+    return _batch_norm(x, weight, bias, None, None, *options)[:3]
+
+
+def _batch_norm_in_evaluation(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
+) -> Any:
+    return _batch_norm(x, weight, bias, mean, variance, False, momentum, eps)[:3]
+
+
+def _normalize_channels(
+    x: Tensor, wide: Tensor, *statistics: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """Apply a mean and an rstd whose last axis is the channel. A narrow result hides the cancellation in one fma."""
+    mean, rstd = statistics
+
+    def spread(per_channel: Tensor) -> Tensor:
+        return per_channel.reshape(*per_channel.shape, *[1] * (x.dim() - 2))
+
+    scale = _affine(rstd, weight, None)
+    if is_narrow_float(x.dtype):
+        return _affine(wide, spread(scale), spread(_affine(-mean, scale, bias))).to(x.dtype)
+    return _affine(wide - spread(mean), spread(scale), None if bias is None else spread(bias))
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    if weight is None:
+        return x if bias is None else x + bias
+    return x * weight if bias is None else torch.addcmul(bias, x, weight)
+
+
+def _blend(running: Tensor, latest: Tensor, momentum: float) -> Tensor:
+    return torch.add(latest * momentum, running, alpha=1 - momentum).to(running.dtype)
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to(compute_dtype(x.dtype))
+
+
+def _is_empty(x: Tensor) -> bool:
+    return any(isinstance(extent, int) and extent == 0 for extent in x.shape)
+
+
+def _statistics_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
+    """CUDA saves statistics wide. The CPU saves them as it finds the parameters."""
+    if x.is_cuda:
+        return compute_dtype(x.dtype)
+    return next((parameter.dtype for parameter in parameters if parameter is not None), x.dtype)
+
+
+_COMPOUND: dict[OpOverload, Callable[..., Any]] = {
+    aten._log_softmax.default: _log_softmax,
+    aten.native_layer_norm.default: _layer_norm,
+    aten._fused_rms_norm.default: _rms_norm,
+    aten.native_group_norm.default: _group_norm,
+    aten._native_batch_norm_legit_functional.default: _batch_norm,
+    aten._native_batch_norm_legit.no_stats: _batch_norm_without_statistics,
+    aten._native_batch_norm_legit_no_training.default: _batch_norm_in_evaluation,
+}
