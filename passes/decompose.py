@@ -20,7 +20,15 @@ aten = torch.ops.aten
 
 # Rare ops whose stock decompositions round as eager does, and need only ops that have rules.
 _STOCK = (
+    aten._chunk_cat,
+    aten._unsafe_masked_index,
+    aten._unsafe_masked_index_put_accumulate,
+    aten._weight_norm_interface,
+    aten.addr,
     aten.block_diag,
+    aten.linalg_cross,
+    aten.mvlgamma,
+    aten.renorm,
     aten.rot90,
 )
 
@@ -132,6 +140,17 @@ def _batch_norm_in_evaluation(
     return _batch_norm(x, weight, bias, mean, variance, False, momentum, eps)[:3]
 
 
+def _batch_norm_with_update(x: Tensor, *arguments: Any) -> Any:
+    """The newer spelling. Its fourth result is cuDNN's scratch space, which a fused backward does not read."""
+    *tensors, momentum, eps = arguments
+    results = _batch_norm(x, *tensors, training=True, momentum=momentum, eps=eps)  # type: ignore[misc]
+    return *results[:3], x.new_empty(0, dtype=torch.uint8), *results[3:]
+
+
+def _batch_norm_without_update(x: Tensor, *arguments: Any) -> Any:
+    return *_batch_norm_in_evaluation(x, *arguments), x.new_empty(0, dtype=torch.uint8)
+
+
 def _normalize_channels(
     x: Tensor, wide: Tensor, *statistics: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
@@ -180,4 +199,6 @@ _COMPOUND: dict[OpOverload, Callable[..., Any]] = {
     aten._native_batch_norm_legit_functional.default: _batch_norm,
     aten._native_batch_norm_legit.no_stats: _batch_norm_without_statistics,
     aten._native_batch_norm_legit_no_training.default: _batch_norm_in_evaluation,
+    aten._batch_norm_with_update_functional.default: _batch_norm_with_update,
+    aten._batch_norm_no_update.default: _batch_norm_without_update,
 }

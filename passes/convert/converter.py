@@ -15,7 +15,7 @@ from fx_fuser.ir.nodes import Constant, Iota, Node, Scatter
 from fx_fuser.ir.reducers import PROD, SUM
 from fx_fuser.passes.convert.registry import aten, has_rule, is_view
 from fx_fuser.passes.convert.segment import Conversion, Segment, fixed_offset
-from fx_fuser.passes.convert.sizes import Sizes, expression, find_sources
+from fx_fuser.passes.convert.sizes import Sizes, expression, find_sources, measured_nodes
 
 __all__ = ["Conversion", "Converter"]
 
@@ -31,6 +31,7 @@ class Converter:
 
     def __init__(self, graph: fx.Graph, *, exact_math: bool, device_type: str) -> None:
         self._sources = find_sources(graph)
+        self._measured = measured_nodes(self._sources)
         self._exact_math = exact_math
         self._device_type = device_type
         self._deterministic = torch.are_deterministic_algorithms_enabled()
@@ -46,6 +47,8 @@ class Converter:
             return "it is a higher-order op"
         if not has_rule(node.target):
             return "there is no rule for this op"
+        if node in self._measured:
+            return "the size of its result is known only once it has run"
         try:
             self._check_tensors(node)
             _check_storage(node)

@@ -1,5 +1,6 @@
 """The border with SymPy: traced sizes become `Index`es here, and nothing is asked that would install a guard."""
 
+import operator
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any
@@ -57,6 +58,13 @@ def find_sources(graph: fx.Graph) -> dict[sympy.Expr, fx.Node]:
                 sources[expr] = graph.call_function(query, arguments)
             sources[expr].meta["val"] = size
     return sources
+
+
+def measured_nodes(sources: dict[sympy.Expr, fx.Node]) -> set[fx.Node]:
+    """The ops whose results must exist before some unknown can be read off them."""
+    queries = (source for source in sources.values() if source.target in (aten.sym_size.int, aten.sym_stride.int))
+    tensors = (query.all_input_nodes[0] for query in queries)
+    return {tensor.all_input_nodes[0] if tensor.target is operator.getitem else tensor for tensor in tensors}
 
 
 class Sizes:

@@ -10,6 +10,8 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
     movement,
     normalization,
     pointwise,
+    pooling,
     reductions,
+    resampling,
     views,
 )
