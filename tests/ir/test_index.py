@@ -108,6 +108,28 @@ def test_simplification_keeps_the_value(rng):
 
 
 @seeded
+def test_digits_that_only_just_fit_or_only_just_carry(rng):
+    """Rules about `(radix * high + low) // divisor` go wrong when `low` is one outside the radix."""
+    low, radix = rng.choice([(i, n), (j, 4), (k, 2 * m), (p, n * m), (2 * j, 8), (4 * i + j, 4 * n), (p % 3, 3)])
+    low = rng.choice([low, radix - 1 - low]) + rng.choice((-1, 0, 1))
+    high = rng.choice((i, j, k, -p, n, k - 3)) * rng.choice((1, 1, 2, 3))
+    x, divisor = high * radix + low, radix * rng.choice((1, 2, 3, n, m))
+    for tree in (("//", x, divisor), ("%", x, divisor)):
+        assert np.all(ix.evaluate(symbolic(tree), GRIDS[0]) == numeric(tree, GRIDS[0])), tree
+
+
+@seeded
+def test_bounds_of_products_whose_factors_change_sign(rng):
+    signed = ((j - 2) // 2, (i - 3) // 2, ix.minimum(k - 2, 1), ix.maximum(-j, -2), (n - 4) // 2, ix.minimum(z - 1, 1))
+    x = rng.choice((1, -1)) * ix.product(rng.choice((*signed, i, j, m)) for _ in range(rng.randint(2, 3)))
+    values = ix.evaluate(x, GRIDS[0])
+    if ends := ix.bounds(x):
+        low, high = (ix.evaluate(end, GRIDS[0]) for end in ends)
+        assert np.all((low <= values) & (values <= high)), x
+    assert not ix.at_most(int(np.min(values)) + 1, x), x
+
+
+@seeded
 def test_an_expression_prints_as_python(rng):
     tree = formula(rng, 3)
     points, x = points_for(tree), symbolic(tree)
