@@ -56,7 +56,7 @@ def is_library_call(target: object) -> bool:
 
 def is_inside_compound(node: fx.Node) -> bool:
     """Whether the node is a step of a decomposed norm or softmax, where relaxed arithmetic is allowed."""
-    return node.meta.get("original_aten") in _COMPOUND
+    return str(node.meta.get("original_aten")) in _COMPOUND_NAMES  # by name: FX stores a copy of the op
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
@@ -202,3 +202,4 @@ _COMPOUND: dict[OpOverload, Callable[..., Any]] = {
     aten._batch_norm_with_update_functional.default: _batch_norm_with_update,
     aten._batch_norm_no_update.default: _batch_norm_without_update,
 }
+_COMPOUND_NAMES = frozenset(map(str, _COMPOUND))

@@ -133,7 +133,7 @@ def _describe(x: Any) -> Hashable:
         case list() | tuple():
             return tuple(map(_describe, x))
         case torch.SymInt() | torch.SymFloat() | torch.SymBool():
-            return type(x), x.node.expr
+            return type(x).__name__, x.node.expr
     return repr(x)
 
 

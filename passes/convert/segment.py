@@ -98,7 +98,7 @@ class Segment:
             call = Call(results, self._exact_math, self._device_type, is_inside_compound(node))
             made = RULES[target](call, *arguments)
             made = [made] if isinstance(traced, torch.Tensor) else made
-        return [result and _fit(value, result) for value, result in zip(made, results, strict=True)]
+        return [_fit(value, result) if result else None for value, result in zip(made, results, strict=True)]
 
     def _bind(self, target: OpOverload, node: fx.Node) -> list[Any]:
         arguments = []

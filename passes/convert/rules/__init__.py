@@ -3,6 +3,7 @@
 from fx_fuser.passes.convert.rules import (  # noqa: F401
     activations,
     arithmetic,
+    casts,
     creation,
     foreach,
     indexing,
@@ -12,6 +13,5 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
     pointwise,
     pooling,
     reductions,
-    resampling,
     views,
 )

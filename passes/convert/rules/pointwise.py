@@ -1,4 +1,4 @@
-"""Elementwise functions, comparisons, selections and casts."""
+"""Elementwise functions, comparisons and selections."""
 
 import math
 from functools import partial
@@ -10,7 +10,7 @@ from fx_fuser.ir.build import require
 from fx_fuser.ir.dtypes import is_narrow_float
 from fx_fuser.ir.value import Value, apply, lift, where
 from fx_fuser.passes.convert.operands import Scalar, common_dtype, constant, rounded, static
-from fx_fuser.passes.convert.registry import Call, aten, prims, rule
+from fx_fuser.passes.convert.registry import Call, aten, rule
 
 # Ops that are one row of the IR's table, applied in the dtype of their result.
 _SAME_NAME = """
@@ -63,21 +63,6 @@ for _name in ("and", "or", "xor", "not"):
     rule(getattr(aten, f"logical_{_name}"))(partial(_logical, f"bitwise_{_name}"))
 for _name in ("isnan", "isinf"):
     rule(getattr(aten, _name))(partial(_classify, _name))
-
-
-@rule(aten._to_copy, aten.clone, aten.lift_fresh_copy, aten._conj_physical, prims.convert_element_type.default)
-def _same_elements(call: Call, x: Value, *description: object) -> Value:
-    return x
-
-
-@rule(aten.copy.default, aten.copy_.default)
-def copy(call: Call, destination: Value, source: Scalar, non_blocking: bool = False) -> Scalar:
-    return source
-
-
-@rule(aten.view.dtype, aten.view_copy.dtype)
-def _view_bits(call: Call, x: Value, dtype: torch.dtype) -> Value:
-    return Value(build.bitcast(x.node, dtype))
 
 
 @rule(aten.exp)

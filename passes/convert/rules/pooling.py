@@ -60,7 +60,7 @@ class Windows:
         """The sum of each window, without the repeats."""
 
         def overshoot(index: Shape) -> Index:
-            return reduce(ix.maximum, (place - last for place, last in self._taps(index)), 0)
+            return ix.maximum(reduce(ix.maximum, (place - last for place, last in self._taps(index))), 0)
 
         return where(iota(self.shape, overshoot).eq(0), taps, 0).reduce(SUM, self.axes)
 

@@ -1,0 +1,52 @@
+"""Copies and conversions."""
+
+import torch
+
+from fx_fuser.ir import build
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.index import Index
+from fx_fuser.ir.nodes import Cast, Constant, Elementwise, Iota, Node
+from fx_fuser.ir.value import Value, iota
+from fx_fuser.passes.convert.operands import Scalar
+from fx_fuser.passes.convert.registry import Call, aten, prims, rule
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+@rule(aten._to_copy, aten.clone, aten.lift_fresh_copy, aten._conj_physical, prims.convert_element_type.default)
+def _convert(call: Call, x: Value, *description: object) -> Value:
+    if call.dtype == torch.int64 and (ratio := _exact_ratio(x.node)):
+        # Upsampling finds its source as `(arange(n) * 0.5).long()`. As an index map, that needs no bounds check.
+        numerator, denominator = ratio
+        return iota(x.shape, lambda _: numerator // denominator)
+    return x
+
+
+@rule(aten.copy.default, aten.copy_.default)
+def _copy(call: Call, destination: Value, source: Scalar, non_blocking: bool = False) -> Scalar:
+    return source
+
+
+@rule(aten.view.dtype, aten.view_copy.dtype)
+def _view_bits(call: Call, x: Value, dtype: torch.dtype) -> Value:
+    return Value(build.bitcast(x.node, dtype))
+
+
+def _exact_ratio(node: Node) -> tuple[Index, int] | None:
+    """A float that is an index over a power of two and is never negative, if no step on the way to it rounds."""
+    steps = []
+    while isinstance(node, Elementwise) and node.op.name in ("add", "mul") and isinstance(node.operands[1], Constant):
+        steps.append((node.op.name, node.operands[1].value))
+        node = node.operands[0]
+    if not (isinstance(node, Cast) and node.dtype == torch.float32 and isinstance(node.operands[0], Iota)):
+        return None
+    numerator, denominator = node.operands[0].value, 1
+    for name, number in (("mul", 1), *reversed(steps)):
+        if not 0 <= number < _EXACT_IN_FLOAT32:
+            return None
+        top, bottom = number.as_integer_ratio()
+        numerator = numerator * top if name == "mul" else numerator * bottom + top * denominator
+        denominator *= bottom
+        if not (ix.at_most(0, numerator) and ix.at_most(numerator + denominator, _EXACT_IN_FLOAT32)):
+            return None
+    return numerator, denominator
