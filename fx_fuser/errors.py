@@ -7,3 +7,7 @@ class FuserError(RuntimeError):
 
 class ToolchainError(FuserError):
     """A compiler is missing, or it refused a kernel."""
+
+
+class MissingCompilerError(ToolchainError):
+    """Nothing can be built here, so falling back to ATen would only hide it."""

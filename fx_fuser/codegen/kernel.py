@@ -1,8 +1,13 @@
 """A finished kernel: all that a toolchain needs to build and launch it."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+
+import torch
+
+from fx_fuser.ir.build import represent
 
 DEVICE_HEADERS = Path(__file__).with_name("device")
 
@@ -27,4 +32,10 @@ def prelude() -> str:
     """The device library as one text, which nvcc, NVRTC and the emulator all take."""
     order = ("hardware", "types", "memory", "index", "math", "random", "reduce")
     paths = (DEVICE_HEADERS / f"{name}.cuh" for name in order)
-    return "\n".join(path.read_text() for path in paths)
+    return "\n".join([*_switches(), *(path.read_text() for path in paths)])
+
+
+def _switches() -> list[str]:
+    """Where releases of torch disagree, kernels follow the one that is installed."""
+    overflowed = represent(1e3, torch.float8_e4m3fn)
+    return ["#define FXF_E4M3_OVERFLOWS_TO_NAN"] if math.isnan(overflowed) else []

@@ -16,22 +16,20 @@ from fx_fuser.ir.interned import Interned
 from fx_fuser.ir.ops import Op
 from fx_fuser.ir.reducers import Reducer
 
-_node = dataclass(frozen=True, eq=False, repr=False)
-
 
 def axes_of(shape: Shape) -> tuple[Symbol, ...]:
     """The symbols in which a node of this shape writes its index maps."""
     return tuple(axis_symbol(f"d{axis}", extent) for axis, extent in enumerate(shape))
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Node(Interned):
     shape: Shape
     dtype: torch.dtype
     operands: tuple[Node, ...]
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Input(Node):
     """Argument `position`. With no strides it is a host scalar: a Python number or a 0-d CPU tensor."""
 
@@ -39,50 +37,50 @@ class Input(Node):
     strides: Shape | None
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Constant(Node):
     value: bool | int | float  # exactly representable in the dtype
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Iota(Node):
     """An integer that is a function of the element's index, and of sizes."""
 
     value: Index
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Elementwise(Node):
     op: Op
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Cast(Node):
     """A conversion as `Tensor.to` does it, or with `bitwise`, the same bits as another type of that size."""
 
     bitwise: bool
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Where(Node):
     """The second operand where the first is true, and the third elsewhere."""
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Reindex(Node):
     """Every view. An element is the operand's element at `index`; a broadcast is an axis that `index` ignores."""
 
     index: Shape
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Concat(Node):
     """The operands, end to end. Padding is a concat with constants."""
 
     axis: int
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Gather(Node):
     """The first operand at the coordinates that the others hold, one operand for each of its axes.
 
@@ -90,7 +88,7 @@ class Gather(Node):
     """
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
     """One of a reducer's results, with `axes` gone from the shape."""
 
@@ -99,7 +97,7 @@ class Reduce(Node):
     member: str
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Scan(Node):
     """A reducer's result for every prefix along `axis`."""
 
@@ -108,7 +106,7 @@ class Scan(Node):
     member: str
 
 
-@_node
+@dataclass(frozen=True, eq=False, repr=False)
 class Scatter(Node):
     """A copy of the first operand, with each element of the second put at the coordinates that the others hold."""
 

@@ -12,7 +12,7 @@ from typing import Literal, get_args
 import torch
 
 from fx_fuser.codegen.kernel import Kernel, prelude
-from fx_fuser.errors import ToolchainError
+from fx_fuser.errors import MissingCompilerError, ToolchainError
 from fx_fuser.target import Target
 from fx_fuser.toolchain import cache, jobs, toolkit, workspace
 from fx_fuser.toolchain.compiler import Compiler, Launcher
@@ -59,7 +59,9 @@ def choose(name: CompilerName) -> Compiler:
         try:
             return find_nvrtc()
         except ToolchainError as error:
-            raise ToolchainError(f"there is no CUDA compiler. Mend either of these:\n- {missing}\n- {error}") from None
+            raise MissingCompilerError(
+                f"there is no CUDA compiler. Mend either of these:\n- {missing}\n- {error}"
+            ) from None
     if torch.version.cuda and not torch.version.cuda.startswith(f"{found.major}."):
         log.info("nvcc is of CUDA %d and torch of CUDA %s", found.major, torch.version.cuda)
         with suppress(ToolchainError):

@@ -9,7 +9,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from fx_fuser.errors import ToolchainError
+from fx_fuser.errors import MissingCompilerError, ToolchainError
 from fx_fuser.toolchain import cache
 
 STANDARD_HOMES = (Path("/usr/local/cuda"), Path("/opt/cuda"))
@@ -37,12 +37,12 @@ def find_toolkit() -> Toolkit:
     wheels = sorted(Path(sysconfig.get_path("platlib")).glob("nvidia/cu[0-9]*"), reverse=True)
     nvcc = _find_program("nvcc", before=chosen, after=[*STANDARD_HOMES, *wheels])
     if nvcc is None:
-        raise ToolchainError("nvcc was not found: install the CUDA toolkit, or set CUDA_HOME to where it is")
+        raise MissingCompilerError("nvcc was not found: install the CUDA toolkit, or set CUDA_HOME to where it is")
     home = _home(nvcc)
     for folder in (home / "lib64", home / "lib", *home.glob("targets/*/lib"), *Path("/usr/lib").glob("*-linux-gnu")):
         if runtimes := sorted(folder.glob("libcudart.so.[0-9][0-9]")):
             return Toolkit(nvcc, home, runtimes[-1])
-    raise ToolchainError(
+    raise MissingCompilerError(
         f"the CUDA toolkit in {home} has no libcudart: install it, or set CUDA_HOME to a whole toolkit"
     )
 
@@ -53,14 +53,14 @@ def find_host_compiler() -> Path:
         name = os.environ.get(variable, default)
         found = shutil.which(name)
         if found is None:
-            raise ToolchainError(f"the host compiler {name!r} was not found: install g++, or set {variable}")
+            raise MissingCompilerError(f"the host compiler {name!r} was not found: install g++, or set {variable}")
     return Path(str(found))
 
 
 def find_ninja() -> Path:
     ninja = _find_program("ninja", before=[], after=[Path(site.getuserbase())])
     if ninja is None:
-        raise ToolchainError("ninja was not found: run `pip install ninja`")
+        raise MissingCompilerError("ninja was not found: run `pip install ninja`")
     return ninja
 
 

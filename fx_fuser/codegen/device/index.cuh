@@ -1,0 +1,60 @@
+// Index arithmetic that C++ lacks, or is slow at.
+namespace fxf {
+
+template <class T>
+FXF_DEVICE T least(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+FXF_DEVICE T greatest(T a, T b) {
+  return a > b ? a : b;
+}
+
+// Division that rounds down, for a dividend that may be negative.
+template <class T>
+FXF_DEVICE T divide_down(T x, T divisor) {
+  return x / divisor - (x % divisor < 0);
+}
+
+template <class T>
+FXF_DEVICE T modulo(T x, T divisor) {
+  return x - divide_down(x, divisor) * divisor;
+}
+
+// A divisor known only at launch. The host finds the multiplier, and dividing takes three instructions.
+struct Divisor {
+  int value;
+  u32 multiplier;
+  int shift;
+};
+
+FXF_DEVICE int operator/(int x, Divisor by) { return (mul_high(x, by.multiplier) + x) >> by.shift; }
+FXF_DEVICE int operator%(int x, Divisor by) { return x - x / by * by.value; }
+
+// An index that was read from data. One that is not in use may hold anything.
+FXF_DEVICE i64 checked_index(i64 index, i64 extent, bool in_use = true) {
+  const bool inside = static_cast<u64>(index) < static_cast<u64>(extent);
+  device_assert(inside || !in_use, "index out of range");
+  return inside ? index : 0;
+}
+
+// The arguments of N parts that share one body. Part i takes the blocks from bounds[i] up to bounds[i + 1].
+template <class Arguments, int N>
+struct Parts {
+  Arguments arguments[N];
+  int bounds[N + 1];
+
+  FXF_DEVICE bool holds(int block) const { return block < bounds[N]; }
+
+  FXF_DEVICE int find(int block) const {
+    int first = 0;
+#pragma unroll
+    for (int count = N; count > 1; count -= count / 2) {
+      if (block >= bounds[first + count / 2]) first += count / 2;
+    }
+    return first;
+  }
+};
+
+}  // namespace fxf

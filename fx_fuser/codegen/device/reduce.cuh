@@ -1,0 +1,189 @@
+// Reducers, and the teams of threads that combine their states.
+//
+// A reducer starts as the state of no elements. `add` takes in an element, and `merge` another state.
+namespace fxf {
+
+template <class T>
+struct Sum {
+  T value = 0;
+  FXF_DEVICE void add(T x) { value += x; }
+  FXF_DEVICE void merge(Sum other) { add(other.value); }
+};
+
+template <class T>
+struct Product {
+  T value = 1;
+  FXF_DEVICE void add(T x) { value = value * x; }
+  FXF_DEVICE void merge(Product other) { add(other.value); }
+};
+
+template <class T>
+struct Max {
+  T value = lowest<T>();
+  FXF_DEVICE void add(T x) { value = maximum(value, x); }
+  FXF_DEVICE void merge(Max other) { add(other.value); }
+};
+
+template <class T>
+struct Min {
+  T value = highest<T>();
+  FXF_DEVICE void add(T x) { value = minimum(value, x); }
+  FXF_DEVICE void merge(Min other) { add(other.value); }
+};
+
+// NaN beats every number, and the first position wins a tie, so the order of the elements does not matter.
+template <class T, bool LARGEST>
+struct Best {
+  T value = LARGEST ? lowest<T>() : highest<T>();
+  i64 position = highest<i64>();
+
+  FXF_DEVICE void add(T x, i64 at) {
+    const bool is_nan = x != x, have_nan = value != value;
+    const bool better = (LARGEST ? x > value : x < value) | (is_nan & !have_nan);
+    const bool tied = (x == value) | (is_nan & have_nan);
+    const bool wins = better | (tied & (at < position));
+    value = wins ? x : value;
+    position = wins ? at : position;
+  }
+  FXF_DEVICE void merge(Best other) { add(other.value, other.position); }
+};
+
+template <class T> using ArgMax = Best<T, true>;
+template <class T> using ArgMin = Best<T, false>;
+
+// The mean, and the sum of squared distances from it, without the cancellation of E[x^2] - E[x]^2.
+template <class T>
+struct Welford {
+  T count = 0, mean = 0, m2 = 0;
+
+  FXF_DEVICE void add(T x) {
+    const T before = x - mean;
+    count += 1;
+    mean = fma(before, fast_reciprocal(count), mean);
+    m2 = fma(before, x - mean, m2);
+  }
+
+  template <int N>
+  FXF_DEVICE void add(const T (&xs)[N]) {
+    Welford batch{T(N)};
+#pragma unroll
+    for (int i = 0; i < N; ++i) batch.mean = fma(xs[i], T(1) / N, batch.mean);
+#pragma unroll
+    for (int i = 0; i < N; ++i) batch.m2 = fma(xs[i] - batch.mean, xs[i] - batch.mean, batch.m2);
+    merge(batch);
+  }
+
+  FXF_DEVICE void merge(Welford other) {
+    const T gap = other.mean - mean, total = count + other.count;
+    const T share = count == 0 ? 1 : other.count * fast_reciprocal(total);
+    mean = fma(gap, share, mean);
+    m2 = fma(gap * share, gap * count, m2 + other.m2);
+    count = total;
+  }
+};
+
+// The maximum so far, and the sum of exp(x - max).
+template <class T>
+struct OnlineSoftmax {
+  T max = lowest<T>(), sum = 0;
+
+  // Rescales the sum for a new maximum, and returns what to subtract from an element: never minus infinity.
+  FXF_DEVICE T raise(T peak) {
+    const T shift = peak == lowest<T>() ? 0 : peak;
+    sum *= fast_exp(max - shift);
+    max = peak;
+    return shift;
+  }
+
+  template <int N>
+  FXF_DEVICE void add(const T (&xs)[N]) {
+    T peak = max;
+#pragma unroll
+    for (int i = 0; i < N; ++i) peak = maximum(peak, xs[i]);
+    const T shift = raise(peak);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum += fast_exp(xs[i] - shift);
+  }
+
+  FXF_DEVICE void add(T x) { merge({x, 1}); }
+
+  FXF_DEVICE void merge(OnlineSoftmax other) {
+    const T shift = raise(maximum(max, other.max));
+    sum = fma(other.sum, fast_exp(other.max - shift), sum);
+  }
+};
+
+// SIZE threads, STRIDE apart in a block of THREADS, and those in the same places of the other BLOCKS of a cluster.
+// The members within one warp form a squad: a squad combines by shuffles, and squads meet in shared memory.
+template <int SIZE, int STRIDE, int THREADS, int BLOCKS = 1>
+struct Team {
+  static constexpr int ROOM = 32 % STRIDE == 0 ? 32 / STRIDE : 1;
+  static constexpr int SQUAD = (SIZE & -SIZE) < ROOM ? (SIZE & -SIZE) : ROOM;
+  static constexpr int SQUADS = SIZE / SQUAD;
+
+  static FXF_DEVICE int member() { return thread_index() / STRIDE % SIZE; }
+
+  static FXF_DEVICE int slot(int squad) {
+    return (thread_index() / (STRIDE * SIZE) * SQUADS + squad) * STRIDE + thread_index() % STRIDE;
+  }
+
+  // Leaves each member with its squad's state.
+  template <class State>
+  static FXF_DEVICE void combine(State& state) {
+#pragma unroll
+    for (int distance = SQUAD / 2; distance > 0; distance /= 2) state.merge(shuffle_xor(state, distance * STRIDE));
+  }
+
+  template <class State>
+  static FXF_DEVICE void publish(State state, State* slots) {
+    combine(state);
+    if (member() % SQUAD == 0) store_shared(slots + slot(member() / SQUAD), state);
+  }
+
+  // The whole team's state, once a barrier has followed `publish`. Only the first squad gets it unless `for_all`.
+  template <class State>
+  static FXF_DEVICE State collect(const State* slots, bool for_all) {
+    constexpr int COUNT = SQUADS * BLOCKS;
+    constexpr bool SHARE_WORK = SQUAD > 1 && COUNT > 4;
+    State state;
+    if (for_all || member() < SQUAD) {
+#pragma unroll 4
+      for (int i = SHARE_WORK ? member() % SQUAD : 0; i < COUNT; i += SHARE_WORK ? SQUAD : 1) {
+        const State* source = slots + slot(i % SQUADS);
+        if constexpr (BLOCKS > 1) state.merge(load_from_peer(source, i / SQUADS));
+        else state.merge(load_shared(source));
+      }
+    }
+    if constexpr (SHARE_WORK) combine(state);
+    return state;
+  }
+
+  // The state of `carry` and the elements of all members up to this one. `carry` takes in the whole team's.
+  template <class State, class T>
+  static FXF_DEVICE State scan(State& carry, T x, State* slots) {
+    State own, before = carry;
+    own.add(x);
+#pragma unroll
+    for (int distance = 1; distance < SQUAD; distance *= 2) {
+      const State earlier = shuffle_up(own, distance * STRIDE);
+      if (member() % SQUAD >= distance) own.merge(earlier);
+    }
+    if constexpr (SQUADS > 1) {
+      if (member() % SQUAD == SQUAD - 1) store_shared(slots + slot(member() / SQUAD), own);
+      sync_block();
+      for (int squad = 0; squad < SQUADS; ++squad) {
+        if (squad == member() / SQUAD) before = carry;
+        carry.merge(load_shared(slots + slot(squad)));
+      }
+      sync_block();
+    } else if constexpr (SQUAD > 1) {
+      carry.merge(shuffle(own, thread_index() % 32 + (SQUAD - 1 - member()) * STRIDE));
+    } else {
+      carry.merge(own);
+    }
+    before.merge(own);
+    return before;
+  }
+};
+
+}  // namespace fxf

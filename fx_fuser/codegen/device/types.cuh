@@ -194,4 +194,11 @@ FXF_DEVICE Pack<T, N> repack(const compute_t<T> (&values)[N]) {
   }
 }
 
+// The element with this value, which it can represent. A NaN keeps its payload where it can.
+template <class T>
+FXF_DEVICE T exactly(float value) {
+  const float values[1] = {value};
+  return bit_cast<T>(static_cast<element::bits_t<T>>(repack<T>(values).words[0]));
+}
+
 }  // namespace fxf

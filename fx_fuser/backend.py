@@ -1,0 +1,70 @@
+"""The `torch.compile` backend. AOTAutograd makes the forward and backward graphs, and the pipeline fuses each."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+
+from fx_fuser.options import Options, is_emulating, parse_options
+from fx_fuser.passes.decompose import decompositions
+from fx_fuser.passes.replace import box
+from fx_fuser.passes.saving import split_joint_graph
+from fx_fuser.pipeline import FusedGraph, fuse_graph
+
+Observer = Callable[[str, FusedGraph], None]  # gets "inference", "forward" or "backward", and what became of it
+
+
+def backend(
+    gm: fx.GraphModule, example_inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    return compile_module(gm, example_inputs, parse_options(mode, options))
+
+
+def compile_module(
+    gm: fx.GraphModule, example_inputs: Sequence[Any], options: Options, observe: Observer | None = None
+) -> Callable[..., Any]:
+    if not is_emulating() and not _uses_gpu(gm):
+        _notice_no_gpu()
+        return gm.forward
+    compile_as = partial(partial, _compile_graph, options=options, observe=observe)
+    return aot_autograd(
+        inference_compiler=compile_as(role="inference"),
+        fw_compiler=compile_as(role="forward"),
+        bw_compiler=compile_as(role="backward"),
+        decompositions=decompositions(),
+        partition_fn=split_joint_graph,
+        keep_inference_input_mutations=True,
+    )(gm, example_inputs)
+
+
+def _compile_graph(
+    gm: fx.GraphModule, example_inputs: Sequence[Any], *, role: str, options: Options, observe: Observer | None
+) -> Callable[[list[Any]], Any]:
+    fused = fuse_graph(gm.graph, options, guarded=True)
+    if observe:
+        observe(role, fused)
+    box(fused.graph)
+    forward = fx.GraphModule(gm, fused.graph).forward
+
+    def run(inputs: list[Any]) -> Any:
+        return forward(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _uses_gpu(gm: fx.GraphModule) -> bool:
+    values = (node.meta.get("example_value", node.meta.get("val")) for node in gm.graph.nodes)
+    return any(isinstance(value, torch.Tensor) and value.is_cuda for value in values)
+
+
+@cache
+def _notice_no_gpu() -> None:
+    logging.getLogger("fx_fuser").warning(
+        "fx_fuser generates CUDA, so a graph with no CUDA tensor stays on ATen. "
+        "Set FX_FUSER_EMULATE=1 to run its kernels on the emulator."
+    )

@@ -1,0 +1,82 @@
+"""Index expressions as C++."""
+
+from collections.abc import Callable, Iterator
+
+from fx_fuser.codegen.parameters import Divisor, Parameters, Size
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.index import Atom, Binary, Index, Symbol
+from fx_fuser.plan.part import Part, extent
+from fx_fuser.plan.scalars import Checked, Indexed, Lookup
+
+_NARROW_LIMIT = (1 << 31) - (1 << 26)  # leaves room for the overhang of the last tile
+
+
+def index_type(part: Part, facts: Facts) -> str:
+    """`int` wherever no index, and no step on the way to one, can overflow it."""
+    magnitudes = [extent(part.axes), *(check.extent for check in part.find(Checked))]
+    magnitudes += [size for scalar in part.find(Indexed) for size in _magnitudes(scalar.index)]
+    fits = all(size is not None and facts.at_most(size, _NARROW_LIMIT) for size in dict.fromkeys(magnitudes))
+    return "int" if fits else "i64"
+
+
+def _magnitudes(index: Index) -> Iterator[Index | None]:
+    ends = [ix.bounds(ix.product((abs(factor), *(atom.expr for atom in atoms)))) for atoms, factor in ix.terms(index)]
+    known = [end for end in ends if end is not None]
+    yield ix.total(ix.maximum(high, -low) for low, high in known) if len(known) == len(ends) else None
+    for atom in index.atoms if isinstance(index, ix.Expr) else ():
+        if isinstance(atom, Binary) and not ix.is_size(atom.expr):
+            yield from _magnitudes(atom.left)
+            yield from _magnitudes(atom.right)
+
+
+class IndexPrinter:
+    def __init__(self, c_type: str, parameters: Parameters, lookup: Callable[[Checked], str]) -> None:
+        self.type = c_type
+        self._parameters, self._lookup = parameters, lookup
+
+    def __call__(self, index: Index) -> str:
+        if isinstance(index, int):
+            return str(index)
+        if ix.is_size(index):
+            return self._parameters.name(Size(index))
+        text = ""
+        for monomial, factor in index.terms:
+            bare = len(index.terms) == 1 and len(monomial) == 1 and factor == 1
+            factors = [self._atom(atom, bare) for atom in monomial]
+            factors += [str(abs(factor))] if abs(factor) != 1 or not monomial else []
+            text += (" - " if factor < 0 else " + ") + " * ".join(factors)
+        return text[3:] if text.startswith(" + ") else "-" + text[3:]
+
+    def nonnegative(self, index: Index) -> str:
+        """The test `index >= 0`, written the way one would say it."""
+        above, below = (
+            ix.total(ix.product((sign * k, *(a.expr for a in atoms))) for atoms, k in ix.terms(index) if sign * k > 0)
+            for sign in (1, -1)
+        )
+        if ix.is_size(above) and not ix.is_size(below):
+            return f"{self._operand(below, loose=True)} < {self(above + 1)}"
+        return f"{self._operand(above, loose=True)} >= {self._operand(below, loose=True)}"
+
+    def _operand(self, index: Index, loose: bool = False) -> str:
+        text = self(index)
+        tight = " " not in text or (loose and "&" not in text and ">>" not in text)
+        return text if tight else f"({text})"
+
+    def _atom(self, atom: Atom, bare: bool) -> str:
+        if ix.is_size(atom.expr):
+            return self(atom.expr)
+        if isinstance(atom, Symbol):
+            return self._lookup(atom.source) if isinstance(atom, Lookup) else atom.name
+        op, left, right = atom.op, atom.left, atom.right
+        if op in ("min", "max"):
+            return f"{'least' if op == 'min' else 'greatest'}<{self.type}>({self(left)}, {self(right)})"
+        if ix.at_most(0, left):
+            quick = self.type == "int" and not isinstance(right, int) and ix.is_size(right)
+            divisor = self._parameters.name(Divisor(right)) if quick else self._operand(right)
+            text = f"{self._operand(left)} {op[0]} {divisor}"
+        elif isinstance(right, int) and right.bit_count() == 1:
+            text = f"{self._operand(left)} " + (f"& {right - 1}" if op == "%" else f">> {right.bit_length() - 1}")
+        else:
+            return f"{'modulo' if op == '%' else 'divide_down'}<{self.type}>({self(left)}, {self(right)})"
+        return text if bare else f"({text})"

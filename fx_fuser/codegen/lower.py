@@ -1,0 +1,234 @@
+"""The one lowering: any part, under any valid schedule, to statements.
+
+    for each step along the kept axes:
+        for each pass over the reduced axes:
+            for each step along them:   load a tile; compute; accumulate; in the last pass, store
+            combine the states of the threads that share a row
+        store the rows' results
+    combine and store the columns' results, if the kept axes are reduced too
+
+A pointwise part is the case of one pass and no reduced axes.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from fx_fuser.codegen.indices import index_type
+from fx_fuser.codegen.memory import Memory, Writer, load_runs, nest, pack_type
+from fx_fuser.codegen.parameters import Parameter, Parameters, register_type
+from fx_fuser.codegen.statements import Scopes, render
+from fx_fuser.codegen.teams import Team
+from fx_fuser.codegen.values import Values
+from fx_fuser.codegen.walk import Walk
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.index import Symbol
+from fx_fuser.ir.layout import unflatten
+from fx_fuser.plan.part import Part
+from fx_fuser.plan.scalars import TRUE, Accumulate, Load, Prefix, Scalar, Store
+from fx_fuser.schedule.schedule import Schedule
+from fx_fuser.schedule.tile import Run, Tile, cursors_of
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A part's code, in terms of its parameters and of `block`, which counts from the part's first block."""
+
+    part: Part
+    schedule: Schedule
+    text: str
+    parameters: tuple[Parameter, ...]
+    shared_bytes: int
+    cluster: int
+
+
+def lower(part: Part, schedule: Schedule, facts: Facts) -> Body:
+    return _Lowering(part, schedule, index_type(part, facts)).run()
+
+
+class _Lowering:
+    def __init__(self, part: Part, schedule: Schedule, c_type: str) -> None:
+        self.part, self.schedule = part, schedule
+        self.scopes = Scopes()
+        self.values = Values(self.scopes, Parameters(part.writes, c_type), c_type)
+        self.memory = Memory(self.values)
+        cursors = cursors_of(schedule.tilings, schedule.names)
+        self.walks = [Walk(cursor, self.values, schedule.backwards) for cursor in cursors]
+        self.tile = Tile(part, cursors)
+
+        # Where there are two sets of reduced axes, a row is the inner one.
+        by_depth = sorted(part.reduced, key=lambda over: schedule.tilings[-1].within(over))
+        self.row_axes = by_depth[-1] if by_depth else frozenset([part.scanned] if part.scanned else [])
+        self.row_team = self._team(self.row_axes)
+        self.scans: dict[Prefix, str] = {}
+
+    def run(self) -> Body:
+        part, team = self.part, self.row_team
+        carried = [state for state in part.reductions if state.over != self.row_axes]
+        column_team = self._team(carried[0].over) if carried else team
+        at_end = [store for store in part.stores if carried and not store.axes & carried[0].over]
+        per_row = [store for store in part.stores if team.reduced and not store.axes & self.row_axes]
+        per_row = [store for store in per_row if store not in at_end]
+        per_point = [store for store in part.stores if store not in at_end and store not in per_row]
+
+        self._locate()
+        for state in carried:
+            column_team.declare(state)
+        with ExitStack() as loops:
+            for walk in team.kept:
+                loops.enter_context(walk.steps())
+                if self.schedule.prefetch and walk.tiling.loops:
+                    self.memory.ahead = walk
+            self._passes(per_point, carried)
+            self._sweep(self.tile, team.kept, per_row, guards=team.leads)
+        self.memory.ahead = None
+        column_team.combine(carried, for_all=False)
+        self._sweep(self.tile, column_team.kept, at_end, guards=column_team.leads)
+        if team.blocks > 1:
+            self.scopes.emit("sync_cluster();  // the other blocks may still be reading this one's shared memory")
+        text = "\n".join(render(self.scopes.root.body))
+        return Body(part, self.schedule, text, self.values.parameters.in_order(), self.memory.shared_bytes, team.blocks)
+
+    def _team(self, over: frozenset[Symbol]) -> Team:
+        reduced = [walk for walk in self.walks if walk.tiling.within(over)]
+        return Team(reduced, self.walks, self.schedule, self.memory, self.values)
+
+    def _locate(self) -> None:
+        """Take the block's and the thread's numbers apart, into a digit for each tiling."""
+        index, schedule = self.values.index, self.schedule
+        by_block = sorted(self.walks, key=lambda walk: schedule.cluster and walk in self.row_team.reduced)
+        numbers = (
+            ("block", [w.block for w in by_block], [w.tiling.block_count for w in by_block]),
+            ("thread", [w.thread for w in self.walks], [w.tiling.threads for w in self.walks]),
+        )
+        self.scopes.emit("const int thread = thread_index();")
+        for name, digits, counts in numbers:
+            whole = ix.axis_symbol(name, ix.product(counts)).expr
+            for digit, value in zip(digits, unflatten(whole, counts), strict=True):
+                if digit:
+                    self.scopes.emit(f"const {index.type} {digit} = {index(value)};")
+                    self.scopes.root.binds |= ix.symbols(digit)
+        for walk in self.walks:
+            if not walk.tiling.loops and not walk.cursor.head:
+                walk.open()
+
+    def _passes(self, stores: Sequence[Store], carried: Sequence[Accumulate]) -> None:
+        team = self.row_team
+        for walk in self.walks:
+            if not walk.tiling.loops and walk.cursor.head:
+                walk.open()  # where its vectors start depends on the row
+        states = [state for state in self.part.reductions if state not in carried]
+        last = max([1, *(state.stage for state in (*states, *carried)), *(store.stage + 1 for store in stores)])
+        self.scans = {prefix: team.start_scan(prefix) for prefix in self.part.find(Prefix)}
+        resident = self._keep_rows() if last > 1 else []
+        lap = ix.total(walk.step for walk in team.kept)
+        for number in range(1, last + 1):
+            finishing = [state for state in states if state.stage == number]
+            if last > 1:
+                self.scopes.emit("")
+                self.scopes.emit(f"// Pass {number} of {last}")
+            if number > 1 and self.schedule.recompute:
+                self.memory.pin(resident)
+            for state in finishing:
+                team.declare(state)
+            if number == last:
+                self._pass(stores, [*finishing, *carried])
+            else:
+                self._pass((), finishing)
+            team.combine(finishing, for_all=number < last, lap=lap)
+
+    def _keep_rows(self) -> list[Run]:
+        """Read the rows once, into registers or into shared memory. Returns the runs that are in registers."""
+        loads = [load for load in self.part.find(Load) if self.part.covers(load) and load.stage == 0]
+        if not any(walk.tiling.loops for walk in self.row_team.reduced):
+            rounds = load_runs(loads, self.tile)
+            self.memory.fetch(rounds, self.tile, self.walks)
+            return [run for runs in rounds for run in runs]
+        if self.schedule.staged:
+            self._stage([self.tile.place[load][0] for load in loads])
+        return []
+
+    def _stage(self, runs: Sequence[Run]) -> None:
+        """A thread reads back only what it copied itself, so no barrier is needed."""
+        walk, threads = self.walks[-1], self.schedule.threads
+        assert walk.tiling.steps is not None
+        plain = [run for run in dict.fromkeys(runs) if run.lane and run.operands == (TRUE,)]
+        place = (walk.step * walk.tiling.unroll + walk.copy) * threads + ix.axis_symbol("thread", threads).expr
+        for run in plain:
+            count, size = walk.tiling.steps * walk.tiling.unroll * threads, run.length * run.buffer.dtype.itemsize
+            row = self.memory.allocate_shared("staged", pack_type(run), count, -(-size // 4) * 4)
+            self.memory.staged[run] = f"&{row}[{self.values.index(place)}]"
+        with walk.steps(), walk.copies():
+            for run in plain:
+                source = self.memory.address(run, self.tile)
+                self.scopes.emit(f"copy_async<{run.length}, {run.width}>({self.memory.staged[run]}, {source});")
+        self.scopes.emit("wait_for_copies();")
+
+    def _pass(self, stores: Sequence[Store], states: Sequence[Accumulate]) -> None:
+        *others, inner = self.walks
+        reduced = self.row_team.reduced
+        if inner.tiling.peel is not None:
+            if not any(walk.tiling.loops for walk in reduced):
+                # The vectors are on their way while the edges are done.
+                self.memory.fetch(load_runs(_roots(stores, states), self.tile), self.tile, self.walks)
+            with inner.edges():
+                self._sweep(Tile(self.part, [*(walk.cursor for walk in others), inner.edge]), others, stores, states)
+        with ExitStack() as loops:
+            for walk in reduced:
+                loops.enter_context(walk.steps())
+            self._sweep(self.tile, self.walks, stores, states)
+
+    def _sweep(
+        self,
+        tile: Tile,
+        walks: Sequence[Walk],
+        stores: Sequence[Store],
+        states: Sequence[Accumulate] = (),
+        guards: Sequence[str] = (),
+    ) -> None:
+        """Do these stores and reductions at each of the thread's positions along `walks`."""
+        if not stores and not states:
+            return
+        self.memory.fetch(load_runs(_roots(stores, states), tile), tile, walks)
+        with nest(copies=walks):
+            writer = Writer(self.memory, self.values, stores, tile, walks)
+            batches = {state: self._declare_batch(state, walks) for state in states}
+            with nest(lanes=walks):
+                for prefix, scan in self.scans.items():
+                    name, element = self.values.fresh("prefix"), self.values.of(prefix.operands[0], tile)
+                    self.scopes.emit(f"const {register_type(prefix.dtype)} {name} = {scan.format(element)};")
+                    self.scopes.current.names[prefix] = name
+                for state, batch in batches.items():
+                    for number, term in enumerate(state.terms):
+                        elements = [self.values.of(operand, tile) for operand in term]
+                        if batch:
+                            slot = self.values.index(walks[-1].lane * len(state.terms) + number)
+                            self.scopes.emit(f"{batch}[{slot}] = {elements[0]};")
+                        else:
+                            self._take_in(state, elements, walks)
+                writer.gather()
+            for state, batch in batches.items():
+                if batch:
+                    self._take_in(state, [batch], walks)
+            if stores:
+                writer.write([*(walk.live for walk in walks if walk.live), *guards])
+
+    def _declare_batch(self, state: Accumulate, walks: Sequence[Walk]) -> str | None:
+        vectors = [walk for walk in walks if walk.cursor.lane]
+        if not (state.reducer.batches and not state.merges and vectors and vectors == [walks[-1]]):
+            return None
+        if not vectors[0].tiling.within(state.over):
+            return None
+        name = self.values.fresh("batch")
+        self.scopes.emit(f"{register_type(state.dtype)} {name}[{vectors[0].tiling.vector * len(state.terms)}];")
+        return name
+
+    def _take_in(self, state: Accumulate, term: Sequence[str], walks: Sequence[Walk]) -> None:
+        statement = self.values.take_in(state, self.values.of(state, self.tile), term)
+        guards = [walk.live for walk in walks if walk.live and walk.tiling.within(state.over)]
+        self.scopes.emit(f"if ({' && '.join(guards)}) {statement}" if guards else statement)
+
+
+def _roots(stores: Sequence[Store], states: Sequence[Accumulate]) -> list[Scalar]:
+    return [*(operand for state in states for operand in state.operands), *stores]

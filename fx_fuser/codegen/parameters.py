@@ -1,0 +1,70 @@
+"""What a part's code takes from the host."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fx_fuser.ir.dtypes import C_NAMES, compute_dtype
+from fx_fuser.ir.index import Index
+from fx_fuser.plan.scalars import Argument, Buffer
+
+_SCALAR_FORMATS = {"bool": "?", "u8": "B", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "float": "f", "double": "d"}
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    value: Index
+
+
+@dataclass(frozen=True, slots=True)
+class Divisor:
+    value: Index
+
+
+Source = Buffer | Argument | Size | Divisor
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    type: str
+    name: str
+    format: str  # for `struct.pack`
+    source: Source
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def register_type(dtype: torch.dtype) -> str:
+    return C_NAMES[compute_dtype(dtype)]
+
+
+class Parameters:
+    """Names follow the order of first use, so that parts with the same work get the same text."""
+
+    def __init__(self, written: tuple[Buffer, ...], index_type: str) -> None:
+        self._written, self._index_type = written, index_type
+        self._known: dict[Source, Parameter] = {}
+
+    def name(self, source: Source) -> str:
+        if source not in self._known:
+            c_type, stem, code = self._describe(source)
+            number = sum(known.name.rstrip("0123456789") == stem for known in self._known.values())
+            self._known[source] = Parameter(c_type, f"{stem}{number}", code, source)
+        return self._known[source].name
+
+    def in_order(self) -> tuple[Parameter, ...]:
+        """Pointers first, for the reader."""
+        return tuple(sorted(self._known.values(), key=lambda p: (p.format != "P", p.name.startswith("out"))))
+
+    def _describe(self, source: Source) -> tuple[str, str, str]:
+        match source:
+            case Buffer(dtype=dtype) if source in self._written:
+                return f"{C_NAMES[dtype]}*", "out", "P"
+            case Buffer(dtype=dtype):
+                return f"const {C_NAMES[dtype]}*", "in", "P"
+            case Argument(dtype=dtype):
+                return register_type(dtype), "scalar", _SCALAR_FORMATS[register_type(dtype)]
+            case Size():
+                return self._index_type, "size", "i" if self._index_type == "int" else "q"
+        return "Divisor", "by", "iIi"

@@ -1,0 +1,83 @@
+"""Statements, the scopes that collect them, and their text."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from fx_fuser.ir.index import Symbol
+
+
+@dataclass
+class Block:
+    """Statements under a header such as `for (...)` or `if (...)`. A simple statement is its text."""
+
+    header: str = ""
+    pragma: str = ""
+    body: list[Block | str] = field(default_factory=list)
+    binds: set[Symbol] = field(default_factory=set)  # the counters that get their values here
+    names: dict[Hashable, str] = field(default_factory=dict)  # what has been computed here
+
+
+def render(statements: Iterable[Block | str], depth: int = 1) -> Iterator[str]:
+    indent = "  " * depth
+    for statement in statements:
+        match statement:
+            case str():
+                yield indent + statement if statement else ""
+            case Block(header=header, pragma=pragma, body=body):
+                if pragma:
+                    yield f"{indent}#pragma {pragma}"
+                if len(body) == 1 and isinstance(body[0], str) and len(indent + header + body[0]) < 110:
+                    yield f"{indent}{header} {body[0]}"
+                else:
+                    yield f"{indent}{header} {{"
+                    yield from render(body, depth + 1)
+                    yield f"{indent}}}"
+
+
+class Scopes:
+    """The blocks that are open, outermost first.
+
+    A block joins its parent only when it closes. A statement can therefore be hoisted at any time, to just before
+    the loops that it does not depend on, by adding it to an outer block.
+    """
+
+    def __init__(self) -> None:
+        self.root = Block()
+        self._open = [self.root]
+
+    @property
+    def current(self) -> Block:
+        return self._open[-1]
+
+    def emit(self, statement: str) -> None:
+        self.current.body.append(statement)
+
+    def find(self, key: Hashable) -> str | None:
+        return next((block.names[key] for block in reversed(self._open) if key in block.names), None)
+
+    @contextmanager
+    def block(self, header: str, binds: Iterable[Symbol] = (), pragma: str = "") -> Iterator[None]:
+        self._open.append(Block(header, pragma, binds=set(binds)))
+        yield
+        closed = self._open.pop()
+        if closed.body:
+            self.current.body.append(closed)
+
+    def depth_of(self, needs: Iterable[Symbol]) -> int:
+        """How many blocks must be open for these counters to have values."""
+        missing = set(needs)
+        for depth, block in enumerate(self._open, start=1):
+            missing -= block.binds
+            if not missing:
+                return depth
+        raise AssertionError(f"{missing} is out of scope")
+
+    @contextmanager
+    def hoisted(self, depth: int) -> Iterator[None]:
+        inner = self._open[depth:]
+        del self._open[depth:]
+        yield
+        self._open += inner

@@ -1,0 +1,84 @@
+"""Reduction states, and how the threads that share one bring theirs together."""
+
+from collections.abc import Sequence
+from math import gcd, prod
+
+from fx_fuser.codegen.memory import Memory, array_shape, entries
+from fx_fuser.codegen.values import Values, state_type
+from fx_fuser.codegen.walk import Walk
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.index import Index
+from fx_fuser.ir.layout import flatten
+from fx_fuser.plan.scalars import Accumulate, Prefix
+from fx_fuser.schedule.schedule import Schedule
+from fx_fuser.target import WARP
+
+
+class Team:
+    """The threads that differ only along the `reduced` walks. `Team` in reduce.cuh does the work."""
+
+    def __init__(
+        self, reduced: Sequence[Walk], walks: Sequence[Walk], schedule: Schedule, memory: Memory, values: Values
+    ) -> None:
+        self.reduced = reduced
+        self.kept = [walk for walk in walks if walk not in reduced]
+        self._memory, self._values, self._scopes = memory, values, values.scopes
+        size = prod(walk.tiling.threads for walk in reduced)
+        last = max((place for place, walk in enumerate(walks) if walk in reduced and walk.thread), default=len(walks))
+        stride = prod(walk.tiling.threads for walk in walks[last + 1 :])
+        self.blocks = prod(walk.tiling.blocks or 1 for walk in reduced) if schedule.cluster else 1
+        squad = gcd(size, WARP // stride) if WARP % stride == 0 else 1
+        self._alone, self._meets = size * self.blocks == 1, size > squad or self.blocks > 1
+        self._slots = schedule.threads // squad
+        cluster = f", {self.blocks}" if self.blocks > 1 else ""
+        self._type = f"Team<{size}, {stride}, {schedule.threads}{cluster}>"
+
+    @property
+    def leads(self) -> list[str]:
+        """The conditions that pick one member, to store the results."""
+        places = [walk.thread for walk in self.reduced] + [walk.block for walk in self.reduced if self.blocks > 1]
+        return [f"{place} == 0" for place in places if place]
+
+    def declare(self, state: Accumulate) -> None:
+        """A thread has a state for each of the kept positions that it holds."""
+        name = self._values.fresh(state.reducer.name)
+        sizes, subscripts = array_shape(self.kept, self.kept)
+        self._scopes.emit(f"{state_type(state)} {name}{sizes};")
+        self._scopes.current.names[state] = name + subscripts
+
+    def combine(self, states: Sequence[Accumulate], for_all: bool, lap: Index = 0) -> None:
+        """Leave the whole team's states with its first member, or with all.
+
+        In a loop, whose count is `lap`, two sets of slots take turns, so that one barrier for each lap is enough.
+        """
+        if self._alone or not states:
+            return
+        names = [self._scopes.find(state) for state in states]
+        if not self._meets:
+            with entries(self.kept, self.kept):
+                for name in names:
+                    self._scopes.emit(f"{self._type}::combine({name});")
+            return
+
+        counters: list[Index] = [lap % 2, *(w.copy for w in self.kept), *(w.lane for w in self.kept)]
+        counts = [2 if lap else 1, *(w.tiling.unroll for w in self.kept), *(w.tiling.vector for w in self.kept)]
+        offset = flatten(counters, counts) * self._slots
+        places = [self._shared_slots(state, prod(counts), offset) for state in states]
+        with entries(self.kept, self.kept):
+            for name, place in zip(names, places, strict=True):
+                self._scopes.emit(f"{self._type}::publish({name}, {place});")
+        self._scopes.emit("sync_cluster();" if self.blocks > 1 else "sync_block();")
+        with entries(self.kept, self.kept):
+            for name, place in zip(names, places, strict=True):
+                self._scopes.emit(f"{name} = {self._type}::collect({place}, {str(for_all).lower()});")
+
+    def start_scan(self, prefix: Prefix) -> str:
+        """Declare the carry. Returns the expression, in terms of an element `{}`, for the result up to it."""
+        carry = self._values.fresh("carry")
+        self._scopes.emit(f"{state_type(prefix)} {carry};")
+        return f"{self._type}::scan({carry}, {{}}, {self._shared_slots(prefix, 1, 0)}).value"
+
+    def _shared_slots(self, state: Accumulate | Prefix, sets: int, offset: Index) -> str:
+        sizes = [state.reducer.member_dtype(member, state.dtype).itemsize for member in state.reducer.state]
+        name = self._memory.allocate_shared("slots", state_type(state), sets * self._slots, len(sizes) * max(sizes))
+        return f"{name} + {self._values.index(offset)}" if ix.terms(offset) else name

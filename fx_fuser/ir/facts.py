@@ -1,0 +1,62 @@
+"""What a compilation may assume about symbolic sizes, and the record of what it did assume."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.index import Index, Symbol
+
+_TOLERATED_RATIO = 4  # how far a size may drift from its hint before a schedule chosen for it is a poor one
+
+
+@dataclass
+class Facts:
+    """Answers questions from the sizes at hand. The result is right wherever every condition is at least zero.
+
+    `general` facts serve all sizes: they record only what correctness needs, and nothing for the sake of speed.
+    """
+
+    hints: Mapping[Symbol, int] = field(default_factory=dict)
+    general: bool = False
+    conditions: list[Index] = field(default_factory=list)
+
+    def scratch(self) -> "Facts":
+        """Facts with the same answers, for a trial that must leave no trace."""
+        return Facts(self.hints, self.general)
+
+    def hint(self, x: Index) -> int:
+        """The value at hand, for a choice that is harmless when the value changes."""
+        return ix.evaluate(x, self.hints)
+
+    def at_most(self, a: Index, b: Index) -> bool:
+        """Whether `a <= b` may be relied on."""
+        holds = self.hint(a) <= self.hint(b)
+        self._require(b - a if holds else a - b - 1)
+        return holds
+
+    def estimate(self, x: Index, plenty: int) -> int:
+        """About how large `x` is, for a choice that is the same for all values past `plenty`."""
+        value = self.hint(x)
+        if self.general and not isinstance(x, int):
+            return max(value, plenty)
+        self._require(x - min(value, plenty) // _TOLERATED_RATIO)
+        if value * _TOLERATED_RATIO < plenty:
+            self._require(value * _TOLERATED_RATIO - x)
+        return value
+
+    def ceiling(self, x: Index) -> int | None:
+        """A close constant bound on `x`, to size registers by."""
+        if isinstance(x, int):
+            return x
+        if self.general:
+            return None
+        bound = max(64, 1 << (self.hint(x) - 1).bit_length())
+        self._require(bound - x)
+        if bound > 64:
+            self._require(x - bound // _TOLERATED_RATIO)
+        return bound
+
+    def _require(self, condition: Index) -> None:
+        if not any(ix.at_most(known, condition) for known in (0, *self.conditions)):
+            self.conditions[:] = [known for known in self.conditions if not ix.at_most(condition, known)]
+            self.conditions.append(condition)

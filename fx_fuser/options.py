@@ -1,0 +1,58 @@
+"""Everything a user can set: the fields of `Options`, and two environment variables."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, get_args
+
+from fx_fuser.toolchain import CompilerName
+
+_MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"autotune": True},
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    exact_math: bool = False  # no approximations inside compound ops such as GELU and softmax
+    cuda_graphs: bool = False  # replay each graph from a recording
+    autotune: bool = False  # time a few schedules for each kernel, and remember the best on disk
+    verify: bool = False  # check every segment against ATen on its real inputs
+    compiler: CompilerName = "auto"
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            allowed = (False, True) if field.type is bool else get_args(field.type)
+            if value not in allowed:
+                raise ValueError(f"fx_fuser's option {field.name} must be one of {list(allowed)}, not {value!r}")
+
+
+def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:
+    if mode is not None and mode not in _MODES:
+        raise ValueError(f"fx_fuser has no mode {mode!r}; its modes are {', '.join(_MODES)}")
+    known = [field.name for field in fields(Options)]
+    for name in options or {}:
+        if name not in known:
+            raise ValueError(f"fx_fuser has no option {name!r}; its options are {', '.join(known)}")
+    chosen: dict[str, Any] = {**_MODES[mode or "default"], **(options or {})}
+    return Options(**chosen)
+
+
+def is_strict() -> bool:
+    """Whether an internal failure raises, where it would otherwise leave the segment to ATen."""
+    return _flag("FX_FUSER_STRICT")
+
+
+def is_emulating() -> bool:
+    """Whether CPU tensors run the generated CUDA on the emulator."""
+    return _flag("FX_FUSER_EMULATE")
+
+
+def _flag(name: str) -> bool:
+    value = os.environ.get(name, "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{name} must be 0 or 1, not {value!r}")
+    return value == "1"

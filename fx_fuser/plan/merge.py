@@ -1,0 +1,79 @@
+"""Merging parts, so that a value passes in registers and a tensor is read once."""
+
+from collections.abc import Callable, Collection, Iterable
+
+from fx_fuser.plan.dataflow import Dataflow
+from fx_fuser.plan.domain import Axes, simplify
+from fx_fuser.plan.part import Part, address_axes
+from fx_fuser.plan.scalars import Buffer, Load
+from fx_fuser.plan.unify import unify
+
+_MAX_SCALARS = 300
+_MAX_BUFFERS = 64
+_MAX_SIBLINGS = 8  # how many of a tensor's other readers are tried
+
+Accepts = Callable[[Part], bool]
+
+
+def merge(flow: Dataflow, kept: Collection[Buffer], accepts: Accepts, axes: Axes) -> None:
+    """Merge greedily: first consumers into producers, which saves a write and a read, then readers of one tensor.
+
+    `accepts` says whether a scheduler can run a merged part well. Temporaries that are not `kept` may vanish.
+    """
+
+    def producers(slot: int) -> Iterable[int]:
+        return sorted(flow.before[slot], reverse=True)
+
+    def relatives(slot: int) -> Iterable[int]:
+        part = flow.parts[slot]
+        large = {load.buffer for load in part.find(Load) if part.covers(load)} if part.axes else set()
+        siblings = {other for buffer in large for other in flow.readers[buffer] if other < slot}
+        return [*producers(slot), *sorted(siblings - flow.before[slot], reverse=True)[:_MAX_SIBLINGS]]
+
+    refused: set[tuple[Part, Part]] = set()
+
+    def try_pair(first: int, second: int) -> bool:
+        if second in flow.before[first]:
+            first, second = second, first
+        pair = flow.parts[first], flow.parts[second]
+        if pair in refused:
+            return False
+        merged = _merged(*pair, axes) if _adjacent(flow, first, second) else None
+        if merged is not None:
+            wanted = {b for b in merged.writes if b.role != "tmp" or b in kept or flow.readers[b] - {first, second}}
+            merged = simplify(merged.keeping(store for store in merged.stores if store.buffer in wanted), axes)
+        if merged is None or not accepts(merged):
+            refused.add(pair)
+            return False
+        flow.absorb(max(first, second), min(first, second), merged)
+        return True
+
+    for candidates in (producers, relatives):
+        for slot in list(flow.parts):
+            while slot in flow.parts and any(try_pair(other, slot) for other in candidates(slot)):
+                pass
+
+
+def _adjacent(flow: Dataflow, first: int, second: int) -> bool:
+    """Whether no third part has to run between the two."""
+    return first not in flow.ancestors(flow.before[second] - {first}) and second not in flow.ancestors([first])
+
+
+def _merged(first: Part, second: Part, axes: Axes) -> Part | None:
+    if any(part.scatters or part.scanned for part in (first, second)):
+        return None
+    if len(first.scalars) + len(second.scalars) > 2 * _MAX_SCALARS:
+        return None
+    merged = unify(first, second, axes)
+    if merged is None or len(merged.scalars) > _MAX_SCALARS or len(merged.reads + merged.writes) > _MAX_BUFFERS:
+        return None
+    return merged if _has_schedule(merged) else None
+
+
+def _has_schedule(part: Part) -> bool:
+    """Whether one domain can serve: it reduces rows, or rows and columns, and stores at most once per result."""
+    everything = frozenset(part.axes)
+    if len(part.reduced) > 2 or (len(part.reduced) == 2 and part.reduced[0] != everything - part.reduced[1]):
+        return False
+    levels = {everything, *(everything - over for over in part.reduced)}
+    return all(store.axes in levels and store.axes == address_axes(store) for store in part.stores)

@@ -1,0 +1,138 @@
+"""Which values reach memory. Every other value is computed again wherever it is needed.
+
+Storing is only a first guess: when a value's producer and consumers are later merged, the store goes away.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.nodes import (
+    Concat,
+    Constant,
+    Elementwise,
+    Fusion,
+    Input,
+    Iota,
+    Node,
+    Reduce,
+    Reindex,
+    Scan,
+    Scatter,
+)
+
+SMALL_REDUCTION = 16  # up to this many elements are reduced in straight-line code
+WIDE_CONCAT = 8  # past this many pieces, each piece is written on its own
+_MAX_DEPTH = 160  # compile time grows faster than a kernel's length
+_MAX_SOURCES = 48
+_MAX_INDICES = 5  # a chain of shifts doubles the indices at each link
+_MAX_COPIES = 64
+_COSTLY = 12  # instructions
+_LAUNCH_INSTRUCTIONS = 1 << 28  # about what the card executes in the time of a few launches
+
+
+@dataclass(frozen=True, slots=True)
+class _Cone:
+    """What computing a value from memory takes."""
+
+    sources: frozenset[Node]
+    cost: int
+    depth: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Use:
+    """One way in which a stored value needs another."""
+
+    root: Node
+    route: int = 0  # tells apart the chains of index maps between the two
+    copies: int = 1  # how often the code is written out
+    repeats: float = 1  # how often each element is computed
+
+
+def reduced_count(node: Reduce) -> ix.Index:
+    return ix.product(node.operands[0].shape[axis] for axis in node.axes)
+
+
+def stored_nodes(fusion: Fusion, facts: Facts) -> set[Node]:
+    """The nodes whose consumers load them."""
+    stored = {output.value for output in fusion.outputs if not _is_free(output.value)}
+    stored |= {node for node in fusion.nodes if _needs_own_loop(node)}
+    cones = _measure_cones(fusion, stored)
+    uses: dict[Node, set[_Use]] = defaultdict(set)
+    for output in fusion.outputs:
+        uses[output.value].add(_Use(output.value))
+    routes: dict[tuple[int, Node], int] = {}
+    for node in reversed(fusion.nodes):
+        own = uses.pop(node)
+        if node in stored or (not _is_free(node) and _worth_storing(node, own, cones[node], facts)):
+            stored.add(node)
+            own = {_Use(node)}
+        for operand in node.operands:
+            uses[operand] |= {_through(node, use, routes, facts) for use in own}
+    return stored
+
+
+def _is_free(node: Node) -> bool:
+    return isinstance(node, Input | Constant | Iota | Reindex)
+
+
+def _needs_own_loop(node: Node) -> bool:
+    if isinstance(node, Reduce):
+        count = reduced_count(node)
+        return not isinstance(count, int) or count > SMALL_REDUCTION
+    return isinstance(node, Scan | Scatter) or (isinstance(node, Concat) and len(node.operands) > WIDE_CONCAT)
+
+
+def _measure_cones(fusion: Fusion, stored: set[Node]) -> dict[Node, _Cone]:
+    """Also stores a value where its cone has outgrown one kernel."""
+    cones: dict[Node, _Cone] = {}
+    for node in fusion.nodes:
+        below = [
+            _Cone(frozenset({operand}), 0, 0) if operand in stored or isinstance(operand, Input) else cones[operand]
+            for operand in dict.fromkeys(node.operands)
+        ]
+        sources = frozenset[Node]().union(*(cone.sources for cone in below))
+        cost = min(1000, sum(cone.cost for cone in below) + (node.op.cost if isinstance(node, Elementwise) else 0))
+        depth = max((cone.depth for cone in below), default=0) + (not _is_free(node))
+        cones[node] = _Cone(sources, cost, depth)
+        if not _is_free(node) and (depth > _MAX_DEPTH or len(sources) > _MAX_SOURCES):
+            stored.add(node)
+    return cones
+
+
+def _through(node: Node, use: _Use, routes: dict[tuple[int, Node], int], facts: Facts) -> _Use:
+    if isinstance(node, Reindex | Concat):
+        route = routes.setdefault((use.route, node), len(routes) + 1)
+        spread = _count(node, facts) / max(1, _count(node.operands[0], facts)) if isinstance(node, Reindex) else 1
+        return _Use(use.root, route, use.copies, use.repeats * max(1, spread))
+    if isinstance(node, Reduce) and not _needs_own_loop(node):
+        return _Use(use.root, use.route, use.copies * facts.hint(reduced_count(node)), use.repeats)
+    return use
+
+
+def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, facts: Facts) -> bool:
+    indices = Counter(use.root for use in uses)
+    copies = Counter[Node]()
+    for use in uses:
+        copies[use.root] += use.copies * (facts.hint(reduced_count(node)) if isinstance(node, Reduce) else 1)
+    if max(indices.values()) > _MAX_INDICES or max(copies.values()) > _MAX_COPIES:
+        return True
+
+    count, repeats = _count(node, facts), max(use.repeats for use in uses)
+    if repeats > 1 and isinstance(node, Reduce):
+        return True
+    if repeats >= 4:
+        finishes_reduction = any(isinstance(s, Reduce) and _count(s, facts) == count for s in cone.sources)
+        if finishes_reduction or (cone.cost >= _COSTLY and cone.cost * count * repeats > _LAUNCH_INSTRUCTIONS):
+            return True
+
+    # Each consumer after the first reads the sources again, or else all read one copy that was written once.
+    consumers = len(indices)
+    read_again = (consumers - 1) * sum(min(count, _count(s, facts)) * s.dtype.itemsize for s in cone.sources)
+    return read_again > (consumers + 1) * count * node.dtype.itemsize or (consumers - 1) * cone.depth > _MAX_DEPTH
+
+
+def _count(node: Node, facts: Facts) -> int:
+    return facts.hint(ix.product(node.shape))

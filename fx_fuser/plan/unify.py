@@ -1,0 +1,79 @@
+"""Putting two parts on one iteration domain."""
+
+from collections.abc import Iterator, Sequence
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.ir.layout import flatten
+from fx_fuser.plan.domain import Axes
+from fx_fuser.plan.part import Part, extent
+from fx_fuser.plan.scalars import Access, Load, Scalar, Store
+
+
+def unify(first: Part, second: Part, axes: Axes) -> Part | None:
+    """One part that does the work of both, where `second` may read what `first` writes.
+
+    Any pairing of axes is sound as long as each such read meets its write at the same point of the domain.
+    The one tried here pairs the axes that walk a shared buffer alike.
+    """
+    pairing = _Pairing(first.axes, second.axes, axes)
+    for a, b in _shared_accesses(first, second):
+        pairing.match(a.index, b.index)
+    feeds = not set(first.writes).isdisjoint(second.reads)
+    if feeds:
+        pairing.match(*(flatten([a.expr for a in free], [extent([a]) for a in free]) for free in pairing.free))
+    if all(pairing.free) or (any(pairing.free) and not feeds):
+        return None
+
+    domain = (*pairing.paired, *pairing.free[0], *pairing.free[1])
+    first, second = (part.rewrite(domain, pairing.indices) for part in (first, second))
+    written = {(store.buffer, store.index): store.value for store in first.stores}
+    forwarded: dict[Scalar, Scalar] = {}
+    for load in second.find(Load):
+        if load.buffer in first.writes:
+            if (load.buffer, load.index) not in written:
+                return None
+            forwarded[load] = written[load.buffer, load.index]
+    origins = tuple(dict.fromkeys(first.origins + second.origins))
+    return Part(domain, first.stores + second.replacing(forwarded).stores, origins)
+
+
+def _shared_accesses(first: Part, second: Part) -> Iterator[tuple[Access, Access]]:
+    """The dependencies, which must line up, and then the common reads, largest first."""
+    pairs = [(a, b) for b in second.find(Load) for a in first.accesses if a.buffer is b.buffer]
+    yield from sorted(pairs, key=lambda pair: (not isinstance(pair[0], Store), not second.covers(pair[1])))
+
+
+class _Pairing:
+    """`indices` gives each axis that is gone in terms of those that are `paired` or still `free`."""
+
+    def __init__(self, first: Sequence[Symbol], second: Sequence[Symbol], axes: Axes) -> None:
+        self.free = (list(first), list(second))
+        self.paired: list[Symbol] = []
+        self.indices: dict[Symbol, Index] = {}
+        self._axes = axes
+
+    def match(self, first: Index, second: Index) -> None:
+        while self._match_one(ix.substitute(first, self.indices), ix.substitute(second, self.indices)):
+            pass
+
+    def _match_one(self, first: Index, second: Index) -> bool:
+        by_stride = {ix.stride_of(first, axis): axis for axis in self.free[0]}
+        for b in self.free[1]:
+            stride = ix.stride_of(second, b)
+            if stride and (a := by_stride.get(stride)):
+                m, n = extent([a]), extent([b])
+                if m % n == 0 or n % m == 0:
+                    shared = self._axes.new(n if m % n == 0 else m)
+                    self._take(self.free[0], a, shared)
+                    self._take(self.free[1], b, shared)
+                    self.paired.append(shared)
+                    return True
+        return False
+
+    def _take(self, free: list[Symbol], axis: Symbol, shared: Symbol) -> None:
+        """Make `shared` the inner factor of `axis`, and leave the rest of it free."""
+        rest, (outer,) = self._axes.over([extent([axis]) // extent([shared])])
+        free[free.index(axis) : free.index(axis) + 1] = rest
+        step = {axis: outer * extent([shared]) + shared.expr}
+        self.indices = {**{old: ix.substitute(index, step) for old, index in self.indices.items()}, **step}

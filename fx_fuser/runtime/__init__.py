@@ -1,0 +1,1 @@
+"""Calling compiled segments: variants, allocation and launch."""

@@ -1,0 +1,98 @@
+"""Where kernels run: on a GPU, or on the emulator in its place."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+
+from fx_fuser import emulator, toolchain
+from fx_fuser.codegen.kernel import Kernel
+from fx_fuser.ir.nodes import Fusion
+from fx_fuser.target import Target
+from fx_fuser.toolchain import CompilerName
+
+Call = Callable[..., tuple[torch.Tensor, ...]]
+Launcher = Callable[[bytes], int | None]
+
+
+class Device(Protocol):
+    device: torch.device
+    target: Target
+    # What a generated call uses: `empty(shape, strides, dtype)`, `current_stream(index)` and `current_device()`.
+    functions: dict[str, Callable[..., Any]]
+
+    def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]: ...
+
+    def supervise(self, call: Call, fusion: Fusion) -> Call: ...
+
+
+@cache
+def device_of(device: torch.device) -> Device:
+    return Gpu(device) if device.type == "cuda" else Emulated()
+
+
+class Gpu:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        card = torch.cuda.get_device_properties(device)
+        self.target = Target(
+            arch=10 * card.major + card.minor,
+            processors=card.multi_processor_count,
+            threads_per_processor=card.max_threads_per_multi_processor,
+            shared_bytes=card.shared_memory_per_block_optin,
+            l2_bytes=card.L2_cache_size,
+        )
+        # The public spellings of these cost several microseconds more for each call.
+        self.functions: dict[str, Callable[..., Any]] = {
+            "empty": torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
+            "current_stream": torch._C._cuda_getCurrentRawStream,
+            "current_device": torch._C._cuda_getDevice,
+        }
+
+    def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]:
+        return toolchain.build(kernels, self.target, compiler)
+
+    def supervise(self, call: Call, fusion: Fusion) -> Call:
+        return call
+
+
+class Emulated:
+    """Schedules for the default target, so that what runs here is what a GPU would get."""
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.target = Target()
+        self._thread = threading.local()
+        self.functions: dict[str, Callable[..., Any]] = {
+            "empty": self._empty,
+            "current_stream": lambda index: 0,
+            "current_device": lambda: None,
+        }
+
+    def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]:
+        return emulator.build(kernels)
+
+    def supervise(self, call: Call, fusion: Fusion) -> Call:
+        """Let the kernels touch the arguments and nothing else, and insist that they write every output."""
+        mutated = {output.into for output in fusion.outputs}
+
+        def supervised(*arguments: Any) -> tuple[torch.Tensor, ...]:
+            with emulator.Memory() as memory:
+                self._thread.memory, self._thread.allocated = memory, (allocated := set[int]())
+                for node in fusion.inputs:
+                    if node.strides is not None and isinstance(tensor := arguments[node.position], torch.Tensor):
+                        memory.admit(tensor, writable=node in mutated)
+                results = call(*arguments)
+                for result in results:
+                    if id(result) in allocated:
+                        memory.require_written(result)
+                return results
+
+        return supervised
+
+    def _empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        tensor = self._thread.memory.empty_strided(shape, strides, dtype)
+        self._thread.allocated.add(id(tensor))
+        return tensor

@@ -1,0 +1,144 @@
+"""A compiled segment: a fusion, its short list of variants, and what happens when none fits a call."""
+
+import logging
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fx_fuser.ir.evaluator import evaluate
+from fx_fuser.ir.index import Symbol
+from fx_fuser.ir.nodes import Fusion, Node
+from fx_fuser.ir.verifier import verify
+from fx_fuser.options import Options
+from fx_fuser.program import Chooser
+from fx_fuser.runtime import arguments as args
+from fx_fuser.runtime.call import make_call
+from fx_fuser.runtime.devices import Call, Launcher, device_of
+from fx_fuser.runtime.failures import report_failure
+from fx_fuser.runtime.variants import Variant, compile_variant
+from fx_fuser.schedule import default_schedule
+
+_log = logging.getLogger(__name__)
+_compiling = threading.RLock()
+
+Sizes = Mapping[Symbol, int]
+_Request = tuple["CompiledSegment", Sizes, frozenset[int]]
+
+
+class CompiledSegment:
+    """`run(*arguments)` gives the fusion's outputs. `guarded` callers vouch for the dtypes, devices and shapes."""
+
+    def __init__(
+        self,
+        fusion: Fusion,
+        device: torch.device,
+        options: Options,
+        labels: Mapping[Node, str] | None = None,
+        guarded: bool = False,
+        choose: Chooser = default_schedule,
+    ) -> None:
+        self.fusion, self.options, self.labels = fusion, options, labels or {}
+        self.device = device_of(device)
+        self.sources = args.size_sources(fusion)
+        self.variants: list[Variant] = []
+        self.failure: Exception | None = None
+        self.family: Family | None = None
+        self._guarded, self._choose = guarded, choose
+        self._newest: Call = self._miss
+        self.run: Call = self._miss
+
+    def variant_for(self, sizes: Sizes, misaligned: frozenset[int] = frozenset()) -> Variant | None:
+        return next((variant for variant in reversed(self.variants) if variant.serves(sizes, misaligned)), None)
+
+    def _miss(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        fusion, device = self.fusion, self.device.device
+        args.check_types(fusion, arguments, device)
+        sizes = {symbol: int(args.read_size(source, arguments)) for symbol, source in self.sources.items()}
+        args.check_shapes(fusion, arguments, sizes)
+        laid_out = list(arguments)
+        for node in args.tensor_inputs(fusion):
+            laid_out[node.position] = args.with_expected_strides(node, arguments[node.position], sizes)
+        misaligned = args.misaligned_inputs(fusion, laid_out)
+        prepare([(self, sizes, misaligned), *(self.family.requests(self, sizes) if self.family else ())])
+        if self.variant_for(sizes, misaligned) is None:
+            return evaluate(fusion, arguments, device)
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            results = self.run(*laid_out)
+        return tuple(
+            result if output.into is None else _written_back(arguments[output.into.position], result)
+            for output, result in zip(fusion.outputs, results, strict=True)
+        )
+
+    def _compile(self, sizes: Sizes, misaligned: frozenset[int]) -> Variant:
+        verify(self.fusion)
+        target = self.device.target
+        return compile_variant(self.fusion, self.labels, sizes, misaligned, self.variants, target, self._choose)
+
+    def _add(self, variant: Variant, launchers: Sequence[Launcher]) -> None:
+        self._newest = make_call(self.fusion, variant, launchers, self.device, self._guarded, self._newest)
+        self.variants.append(variant)
+        self.run = self.device.supervise(self._newest, self.fusion)
+
+    def _fail(self, error: Exception) -> None:
+        report_failure(error, self.fusion)
+        self.failure = error
+
+
+class Family:
+    """The segments of one graph. When one meets new sizes the others soon will, so all are built together."""
+
+    def __init__(self) -> None:
+        self._members: dict[tuple[CompiledSegment, tuple[Hashable, ...]], None] = {}
+
+    def add(self, segment: CompiledSegment, names: Sequence[Hashable]) -> None:
+        """`names` holds the graph's own name for each of the segment's sizes."""
+        self._members[segment, tuple(names)] = None
+        segment.family = self
+
+    def requests_at(self, values: Mapping[Hashable, int]) -> list[_Request]:
+        return [
+            (segment, {symbol: values[name] for symbol, name in zip(segment.sources, names, strict=True)}, frozenset())
+            for segment, names in self._members
+            if all(name in values for name in names)
+        ]
+
+    def requests(self, caller: CompiledSegment, sizes: Sizes) -> list[_Request]:
+        names = next(names for segment, names in self._members if segment is caller)
+        return self.requests_at(dict(zip(names, sizes.values(), strict=True)))
+
+
+def prepare(requests: Sequence[_Request]) -> None:
+    """See that each segment has a variant for these sizes and alignments, with one build for all."""
+    with _compiling:
+        fresh: dict[CompiledSegment, Variant] = {}
+        for segment, sizes, misaligned in requests:
+            if segment not in fresh and not segment.failure and not segment.variant_for(sizes, misaligned):
+                try:
+                    fresh[segment] = segment._compile(sizes, misaligned)
+                except Exception as error:
+                    segment._fail(error)
+        for place in dict.fromkeys((segment.device, segment.options.compiler) for segment in fresh):
+            _build({s: variant for s, variant in fresh.items() if (s.device, s.options.compiler) == place})
+
+
+def _build(fresh: Mapping[CompiledSegment, Variant]) -> None:
+    first = next(iter(fresh))
+    kernels = [launch.kernel for variant in fresh.values() for launch in variant.program.launches]
+    _log.info("building %d kernels for %d segments", len(kernels), len(fresh))
+    try:
+        launchers = iter(first.device.build(kernels, first.options.compiler))
+    except Exception as error:
+        if len(fresh) == 1:
+            first._fail(error)
+        else:
+            for segment, variant in fresh.items():  # so that one bad kernel costs only its own segment
+                _build({segment: variant})
+        return
+    for segment, variant in fresh.items():
+        segment._add(variant, [next(launchers) for _ in variant.program.launches])
+
+
+def _written_back(argument: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    return argument if result is argument else argument.copy_(result)

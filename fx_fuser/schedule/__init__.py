@@ -1,0 +1,65 @@
+"""Choosing how each part runs. A scheduler proposes schedules, its best guess first, or declines by proposing none."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from fx_fuser.plan.part import Part, extent
+from fx_fuser.schedule import inner_outer, normalization, pointwise, reduction, scan, transpose
+from fx_fuser.schedule.passes import with_online_softmax, with_two_pass_variance
+from fx_fuser.schedule.problem import Problem
+from fx_fuser.schedule.schedule import Schedule
+
+Scheduler = Callable[[Problem], Iterator[Schedule]]
+
+_BLOCK_BYTES_PER_LAUNCH = 128 << 10  # what one block reads in about the time of a launch
+
+
+def proposals(problem: Problem) -> Iterator[Schedule]:
+    streamed = _streamed(problem)
+    return chain.from_iterable(propose(streamed) for propose in _schedulers(problem.part))
+
+
+def default_schedule(problem: Problem) -> Schedule:
+    return next(proposals(problem))
+
+
+def _streamed(problem: Problem) -> Problem:
+    """The problem in the form that takes the fewest passes."""
+    part = with_online_softmax(problem.part)
+    return problem if part is problem.part else Problem(part, problem.target, problem.facts)
+
+
+def suited(part: Part, schedule: Schedule) -> Part:
+    """The form of the part that the schedule runs best."""
+    in_registers = not any(tiling.loops for tiling in schedule.tilings) and not schedule.cluster
+    if schedule.scheduler == "normalization" and in_registers:
+        return with_two_pass_variance(part)
+    return with_online_softmax(part)
+
+
+def accepts(problem: Problem) -> bool:
+    """Whether a merged part would run better than its pieces."""
+    part, facts = problem.part, problem.facts
+    if not part.reduced:
+        return True
+    if not problem.stores_agree():
+        return False
+    if len(part.reduced) == 1 and _streamed(problem).passes == 1:
+        return True
+    chosen = next(proposals(problem), None)
+    if chosen is None:
+        return False
+    # Rows that are walked twice cannot be split, so a few long ones would leave most of the card idle.
+    blocks = max(1, facts.hint(chosen.blocks))
+    block_bytes = facts.estimate(extent(part.axes), 1 << 24) * problem.loaded_bytes // blocks
+    if len(part.reduced) == 1 and reduction.short_inner_run(problem):
+        return block_bytes <= _BLOCK_BYTES_PER_LAUNCH // 8
+    return blocks >= problem.target.processors // 2 or block_bytes <= _BLOCK_BYTES_PER_LAUNCH
+
+
+def _schedulers(part: Part) -> tuple[Scheduler, ...]:
+    if part.scanned:
+        return (scan.propose,)
+    if len(part.reduced) == 2:
+        return (inner_outer.propose,)
+    return (normalization.propose, reduction.propose) if part.reduced else (transpose.propose, pointwise.propose)

@@ -1,0 +1,92 @@
+"""Reduce, then use the result on the same data. A row is read once, and stays in a warp, a block or a cluster."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import log2
+
+from fx_fuser.ir.index import Symbol
+from fx_fuser.plan.part import extent
+from fx_fuser.schedule.problem import Problem
+from fx_fuser.schedule.reduction import strip_width
+from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least
+from fx_fuser.target import WARP
+
+_BLOCK = 128  # the least threads in a block
+_BYTES_IN_FLIGHT = 64  # for each thread
+_MAX_REGISTER_BYTES = 160  # of a row, in one thread
+_MAX_REGISTER_ROW = 48 << 10
+_STAGED_BYTES = 72 << 10  # of a row, in one block: three such blocks share a processor and hide each other's waits
+_LIVE_VALUES = 32  # the most elements for which a thread keeps unpacked values from one pass to the next
+
+
+def propose(problem: Problem) -> Iterator[Schedule]:
+    (reduced,) = problem.part.reduced
+    if problem.passes == 1 or (length := problem.facts.ceiling(extent(reduced))) is None:
+        return
+    if problem.order[-1] not in reduced:
+        yield from _columns_in_registers(problem, reduced, length)
+        return
+    kept = problem.apart_from(reduced)
+    cols = problem.vectorized(problem.among(reduced), peel=True)
+    rows = problem.size(kept, 8 * problem.target.processors)
+    if length * problem.loaded_bytes <= _MAX_REGISTER_ROW:
+        yield from _rows_in_registers(problem, kept, cols, rows, length // cols.vector)
+    if cols.vector * problem.major[0].dtype.itemsize >= 4 and length >= 2048:
+        yield from _rows_in_shared_memory(problem, kept, cols, rows, length // cols.vector)
+
+
+def row_teams(vectors: int, wanted_unroll: float, max_unroll: int) -> list[tuple[int, int]]:
+    """Thread counts and unrolls that cover a row, best first: few idle threads, the wanted unroll, no barrier."""
+
+    def badness(choice: tuple[int, int]) -> float:
+        threads, unroll = choice
+        idle = threads * unroll / vectors - 1
+        scattered = threads < min(8, vectors)
+        return 6 * idle + abs(log2(unroll / wanted_unroll)) + 0.7 * (threads > WARP) + (threads > 512) + 2 * scattered
+
+    counts = (1, 2, 4, 8, 16, *range(WARP, 1024 + 1, WARP))
+    fewest = {-(-vectors // threads): threads for threads in reversed(counts)}
+    return sorted(((threads, unroll) for unroll, threads in fewest.items() if unroll <= max_unroll), key=badness)
+
+
+def _rows_in_registers(
+    problem: Problem, kept: tuple[Symbol, ...], cols: Tiling, rows: int, vectors: int
+) -> Iterator[Schedule]:
+    vector_bytes = max(4, problem.loaded_bytes * cols.vector)
+    # With few rows the time is one row's latency, which more threads shorten.
+    crowded = rows * vectors * vector_bytes // _BYTES_IN_FLIGHT >= problem.target.resident_threads // 4
+    wanted = min(8, max(1, _BYTES_IN_FLIGHT / vector_bytes)) if crowded else 1
+    for threads, unroll in row_teams(vectors, wanted, max(1, min(16, _MAX_REGISTER_BYTES // vector_bytes)))[:4]:
+        tilings = (
+            Tiling(kept, threads=max(1, _BLOCK // threads)),
+            replace(cols, threads=threads, unroll=unroll, blocks=1),
+        )
+        yield Schedule("normalization", tilings, recompute=unroll * cols.vector > _LIVE_VALUES)
+
+
+def _rows_in_shared_memory(
+    problem: Problem, kept: tuple[Symbol, ...], cols: Tiling, rows: int, vectors: int
+) -> Iterator[Schedule]:
+    target, vector_bytes = problem.target, problem.loaded_bytes * cols.vector
+    needed = power_of_two_at_least(-(-vectors * vector_bytes // _STAGED_BYTES))
+    busy = power_of_two_at_least(min(target.processors // rows, vectors // 512))
+    for share, threads in ((1, 256), (1, 512), (2, 256), (2, 128), (4, 128)):
+        blocks = min(target.max_cluster, max(needed * share, busy))
+        steps = -(-vectors // (blocks * threads * 2))
+        if steps * threads * 2 * vector_bytes <= target.shared_bytes - (8 << 10):
+            tiling = replace(cols, threads=threads, unroll=2, blocks=blocks, steps=steps)
+            yield Schedule("normalization", (Tiling(kept), tiling), cluster=blocks > 1, staged=steps > 1)
+
+
+def _columns_in_registers(problem: Problem, reduced: frozenset[Symbol], height: int) -> Iterator[Schedule]:
+    cols = problem.vectorized(problem.apart_from(reduced))
+    max_unroll = max(1, min(8, _MAX_REGISTER_BYTES // (problem.loaded_bytes * cols.vector)))
+    for widest in (WARP, 16, 8):
+        across = strip_width(problem.facts.hint(cols.vectors), widest)
+        down = max(
+            power_of_two_at_least(-(-height // max_unroll)), min(_BLOCK // across, power_of_two_at_least(height))
+        )
+        if across * down <= 512:
+            rows = Tiling(problem.among(reduced), threads=down, unroll=-(-height // down), blocks=1)
+            tilings = rows, replace(cols, threads=max(across, WARP // down))
+            yield Schedule("normalization", tilings, recompute=rows.unroll * cols.vector > _LIVE_VALUES)

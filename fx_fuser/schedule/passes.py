@@ -1,0 +1,35 @@
+"""Trading passes over a row against work for each element. Both rewrites stay inside one compound op."""
+
+from fx_fuser.ir.reducers import MAX, SOFTMAX, SUM, WELFORD
+from fx_fuser.plan import scalars as sc
+from fx_fuser.plan.part import Part, extent
+from fx_fuser.plan.scalars import Accumulate, Scalar
+
+
+def with_two_pass_variance(part: Part) -> Part:
+    """Where the row is in registers a second pass is free, and two plain sums are cheaper than Welford's update."""
+    while state := next((s for s in part.reductions if s.reducer is WELFORD and not s.merges), None):
+        count = sc.convert(sc.position(extent(state.over) * len(state.operands)), state.dtype)
+        mean = sc.apply("div", _sum(state, state.operands), count)
+        distances = [sc.apply("sub", element, mean) for element in state.operands]
+        m2 = _sum(state, tuple(sc.apply("mul", distance, distance) for distance in distances))
+        part = part.replacing({sc.member(state, "mean"): mean, sc.member(state, "m2"): m2})
+    return part
+
+
+def with_online_softmax(part: Part) -> Part:
+    """Find a maximum and the sum of `exp(x - maximum)` in one pass, by rescaling the sum when the maximum grows."""
+    for peak in (state for state in part.reductions if state.reducer is MAX and state.dtype.is_floating_point):
+        top = sc.member(peak, "value")
+        total = _sum(peak, tuple(sc.apply("fast_exp", sc.apply("sub", x, top)) for x in peak.operands))
+        if total in part.scalars:
+            both = Accumulate(peak.dtype, peak.operands, SOFTMAX, peak.over, False)
+            new_top = sc.member(both, "max")
+            # The plain sum is NaN where the maximum is infinite.
+            new_total = sc.apply("add", sc.member(both, "sum"), sc.apply("sub", new_top, new_top))
+            return with_online_softmax(part.replacing({top: new_top, total: new_total}))
+    return part
+
+
+def _sum(like: Accumulate, terms: tuple[Scalar, ...]) -> Scalar:
+    return sc.member(Accumulate(like.dtype, terms, SUM, like.over, False), "value")

@@ -1,0 +1,100 @@
+"""What a scheduler is asked, and the questions about it that all schedulers share."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.index import Symbol
+from fx_fuser.plan.order import memory_order, steps, traffic
+from fx_fuser.plan.part import Part, address_axes, extent
+from fx_fuser.plan.scalars import Access, Load, Store
+from fx_fuser.schedule.schedule import Tiling, power_of_two_at_most
+from fx_fuser.schedule.tile import Tile, cursors_of
+from fx_fuser.target import VECTOR_BYTES, Target
+
+_MAX_LANES = 16
+_ENOUGH = 0.45  # the share of bytes that must move in vectors to make up for scattering the rest
+_SHORTEST_PEELED = 64  # in a shorter row the edges are most of the work
+
+
+@dataclass(frozen=True)
+class Problem:
+    part: Part
+    target: Target
+    facts: Facts
+
+    @cached_property
+    def order(self) -> tuple[Symbol, ...]:
+        """The axes, outermost in memory first."""
+        return memory_order(self.part.axes, self.part.accesses, self.facts)
+
+    @cached_property
+    def major(self) -> list[Access]:
+        """The accesses that decide the time, heaviest first."""
+        weights = {access: traffic(access, self.facts) for access in self.part.accesses}
+        heaviest = max(weights.values())
+        large = [a for a in weights if self.part.covers(a) or weights[a] * 4 >= heaviest]
+        return sorted(large, key=lambda access: (-weights[access], isinstance(access, Load)))
+
+    @cached_property
+    def loaded_bytes(self) -> int:
+        """What the major loads bring in for each point of the domain."""
+        return max(1, sum(access.dtype.itemsize for access in self.major if isinstance(access, Load)))
+
+    @cached_property
+    def passes(self) -> int:
+        """How often a reduced row is walked."""
+        reduced = frozenset[Symbol]().union(*self.part.reduced)
+        spanning = [store.stage + 1 for store in self.part.stores if store.axes >= reduced]
+        return max([1, *spanning, *(state.stage for state in self.part.reductions)])
+
+    def among(self, axes: Collection[Symbol]) -> tuple[Symbol, ...]:
+        return tuple(axis for axis in self.order if axis in axes)
+
+    def apart_from(self, axes: Collection[Symbol]) -> tuple[Symbol, ...]:
+        return tuple(axis for axis in self.order if axis not in axes)
+
+    def innermost(self, access: Access) -> Symbol | None:
+        distances = steps(access, self.facts)
+        return min(self.among(distances), key=distances.__getitem__, default=None)
+
+    def stores_agree(self) -> bool:
+        """Whether every large store runs along the axis that most bytes do."""
+        return all(self.innermost(a) is self.order[-1] for a in self.major if isinstance(a, Store) and a.axes)
+
+    def vectorized(self, axes: Sequence[Symbol], peel: bool = False, along: Sequence[Access] = ()) -> Tiling:
+        """A tiling of `axes` with the widest vectors that most bytes can use: of `along`, or of all that matter."""
+        tiling = Tiling(tuple(axes))
+        along = along or [access for access in self.major if axes and axes[-1] in address_axes(access)]
+        lanes = min((self._lanes(access, axes[-1]) for access in along), default=1)
+        while lanes > 1:
+            plain = replace(tiling, vector=lanes)
+            if ix.divides(lanes, tiling.extent) and self._quality(plain, along) >= _ENOUGH:
+                return plain
+            if peel and self.facts.hint(tiling.extent) >= _SHORTEST_PEELED:
+                peeled = replace(plain, peel=ix.substitute(along[0].index, dict.fromkeys(axes, 0)))
+                direct = len(along[0].operands) == 1
+                if direct and self._quality(peeled, along) >= _ENOUGH and self.facts.at_most(2 * lanes, tiling.extent):
+                    return peeled
+            lanes //= 2
+        return tiling
+
+    def _lanes(self, access: Access, axis: Symbol) -> int:
+        """As many as fill one access. Wider stores would leave gaps between neighbouring threads."""
+        stride = steps(access, self.facts)[axis] if isinstance(access, Store) else 1
+        interleaved = int(stride) if stride in (2, 4) else 1
+        return min(_MAX_LANES, power_of_two_at_most(VECTOR_BYTES // (access.dtype.itemsize * interleaved)))
+
+    def _quality(self, tiling: Tiling, accesses: Sequence[Access]) -> float:
+        rest = Tiling(self.apart_from(tiling.axes))
+        cursors = cursors_of((rest, tiling), ("row", "col"))
+        tile = Tile(self.part, cursors)
+        weights = [traffic(access, self.facts) for access in accesses]
+        runs = [tile.place[access][0] for access in accesses]
+        wide = [cursors[1].lane not in run.needs and run.width >= min(run.length, tiling.vector) for run in runs]
+        return sum(weight for weight, good in zip(weights, wide, strict=True) if good) / sum(weights)
+
+    def size(self, axes: Collection[Symbol], plenty: int) -> int:
+        return max(1, self.facts.estimate(extent(axes), plenty))

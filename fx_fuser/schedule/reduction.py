@@ -1,0 +1,92 @@
+"""Reductions over any axes, looped, and split among blocks where there are few results. It never declines.
+
+A part that walks its rows more than once reads them again each time, and cannot be split.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fx_fuser.ir.index import Symbol
+from fx_fuser.plan.part import extent
+from fx_fuser.schedule.problem import Problem
+from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most
+from fx_fuser.target import WARP
+
+_THREADS_PER_PROCESSOR = 1024  # leaves each thread 64 registers
+_BYTES_IN_FLIGHT = 64  # for each of those threads
+_LAUNCH_STEPS = 4  # a second launch costs about as much as this many trips to memory
+_SHORT_RUN_BYTES = 64
+
+
+def propose(problem: Problem) -> Iterator[Schedule]:
+    (reduced,) = problem.part.reduced
+    if problem.passes == 1 and short_inner_run(problem):
+        reduced -= {problem.order[-1]}  # kept at first, so that vectors can span it, and left to the second launch
+    lay_out = _along_rows if problem.order[-1] in reduced else _down_columns
+    for threads, depth, crowd in ((512, 1, 1), (256, 1, 1), (512, 2, 1), (512, 1, 2), (256, 1, 2), (1024, 1, 1)):
+        capacity = problem.target.processors * _THREADS_PER_PROCESSOR * crowd
+        tilings = lay_out(problem, reduced, threads, depth * _BYTES_IN_FLIGHT // crowd, capacity)
+        schedule = Schedule("reduction", tilings)
+        yield replace(schedule, occupancy=_THREADS_PER_PROCESSOR // schedule.threads)
+
+
+def short_inner_run(problem: Problem) -> bool:
+    """Whether a row lies in short, distant runs, as the channels of one group do in a channels-last image."""
+    (reduced,), (*outer, inner) = problem.part.reduced, problem.order
+    short = problem.facts.hint(extent([inner])) * problem.major[0].dtype.itemsize < _SHORT_RUN_BYTES
+    return short and inner in reduced and len(reduced) > 1 and outer[-1] not in reduced
+
+
+def _along_rows(
+    problem: Problem, reduced: frozenset[Symbol], threads: int, in_flight: int, capacity: int
+) -> tuple[Tiling, ...]:
+    kept = problem.apart_from(reduced)
+    cols = problem.vectorized(problem.among(reduced), peel=True)
+    rows = problem.size(kept, capacity // WARP)
+    vectors = max(1, problem.size(reduced, capacity * 64) // cols.vector)
+    unroll = _unroll(problem, cols, in_flight)
+    # Enough threads for a row that each has a few steps of work, or more if the rows alone leave the card idle.
+    wanted = max(min(threads // 2, vectors // (4 * unroll)), min(WARP, vectors // unroll), capacity // rows)
+    team = min(threads, power_of_two_at_most(wanted), power_of_two_at_least(vectors))
+    cols = _spread(problem, replace(cols, threads=team, unroll=unroll), vectors, capacity // (rows * team))
+    return Tiling(kept, threads=max(1, threads // 2 // team)), cols
+
+
+def _down_columns(
+    problem: Problem, reduced: frozenset[Symbol], threads: int, in_flight: int, capacity: int
+) -> tuple[Tiling, ...]:
+    cols = problem.vectorized(problem.apart_from(reduced))
+    width = max(1, problem.size(cols.axes, capacity * cols.vector) // cols.vector)
+    height = problem.size(reduced, capacity)
+    unroll = _unroll(problem, cols, in_flight)
+    # Narrow strips put a small problem on more processors. A large one is split instead, and reads longer runs.
+    small = width * height <= capacity * unroll
+    across = strip_width(width, 8 if small else WARP)
+    down = min(threads // across, power_of_two_at_most(capacity // width), power_of_two_at_least(height))
+    across = max(across, min(threads // 2 // down, power_of_two_at_least(width)), WARP // down)
+    strips = -(-width // across)
+    rows = Tiling(problem.among(reduced), threads=down, unroll=unroll)
+    return _spread(problem, rows, height, capacity // (strips * across * down)), replace(cols, threads=across)
+
+
+def strip_width(vectors: int, widest: int) -> int:
+    """How many threads stand side by side: fewer, down to a cache line's worth, if that leaves fewer idle."""
+    across = min(widest, power_of_two_at_least(vectors))
+    while across > 8 and -vectors % across > vectors // 8:
+        across //= 2
+    return across
+
+
+def _unroll(problem: Problem, vectorized: Tiling, in_flight: int) -> int:
+    return power_of_two_at_most(min(8, in_flight // (problem.loaded_bytes * vectorized.vector)))
+
+
+def _spread(problem: Problem, tiling: Tiling, vectors: int, room: int) -> Tiling:
+    """Loop over the reduced axes, in as many blocks as there is room for if that pays for finishing them."""
+    tiling = replace(tiling, unroll=min(tiling.unroll, -(-vectors // tiling.threads)))
+    steps = -(-vectors // tiling.tile)
+    blocks = max(1, min(room, steps)) if problem.passes == 1 else 1
+    if steps - steps // blocks <= _LAUNCH_STEPS:
+        blocks = 1
+    single_step = isinstance(tiling.vectors, int) and tiling.vectors <= blocks * tiling.tile
+    return replace(tiling, blocks=blocks, steps=1 if single_step else None)

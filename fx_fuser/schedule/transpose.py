@@ -1,0 +1,51 @@
+"""Pointwise parts whose large operands run along different axes.
+
+Each thread takes a small square and turns it in its registers: it reads vectors along one axis and writes them
+along the other. A warp's squares form a patch whose rows fill whole memory sectors both ways, so no shared memory
+and no barrier is needed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fx_fuser.ir.index import Symbol
+from fx_fuser.plan.part import extent
+from fx_fuser.plan.scalars import Store
+from fx_fuser.schedule.pointwise import THREADS
+from fx_fuser.schedule.problem import Problem
+from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least
+
+_SHORTEST_SIDE = 8
+_MAX_SQUARE_BYTES = 256  # of loads, for one thread
+_MAX_SQUARE_SCALARS = 2048
+
+
+def propose(problem: Problem) -> Iterator[Schedule]:
+    by_role = sorted(problem.major, key=lambda access: not isinstance(access, Store))
+    sides = [axis for axis in dict.fromkeys(map(problem.innermost, by_role)) if axis]
+    if len(sides) < 2 or problem.part.scatters:
+        return
+    across, down = sides[:2]
+    crossed = any(problem.innermost(access) is down and across in access.axes for access in problem.major)
+    if not crossed or min(problem.facts.hint(extent([axis])) for axis in (across, down)) < _SHORTEST_SIDE:
+        return
+
+    rows, cols = _side(problem, down), _side(problem, across)
+    while rows.vector > 1 and not _fits(problem, rows.vector * cols.vector):
+        rows = replace(rows, vector=rows.vector // 2)
+    rows = replace(rows, unroll=max(1, 4 // (rows.vector * cols.vector)))
+    batch = Tiling(problem.apart_from((down, across)))
+    for width in (8 if cols.vector > 1 else 32, 4, 16):
+        wide = min(width, power_of_two_at_least(problem.facts.hint(cols.vectors)))
+        tall = min(THREADS // wide, power_of_two_at_least(-(-problem.facts.hint(rows.vectors) // rows.unroll)))
+        tilings = (replace(batch, threads=THREADS // (wide * tall)), replace(rows, threads=tall))
+        yield Schedule("transpose", (*tilings, replace(cols, threads=wide)))
+
+
+def _side(problem: Problem, axis: Symbol) -> Tiling:
+    return problem.vectorized([axis], along=[access for access in problem.major if problem.innermost(access) is axis])
+
+
+def _fits(problem: Problem, points: int) -> bool:
+    small = points * problem.loaded_bytes <= _MAX_SQUARE_BYTES
+    return small and points * len(problem.part.scalars) <= _MAX_SQUARE_SCALARS

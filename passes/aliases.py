@@ -1,0 +1,48 @@
+"""Who shares storage with whom, in a graph that is functional but for its writes to inputs."""
+
+import operator
+
+import torch
+from torch import fx
+
+from fx_fuser.ir.graph import postorder
+from fx_fuser.passes.convert import is_view
+
+COPY = torch.ops.aten.copy_.default
+
+
+def is_alias(node: fx.Node) -> bool:
+    return node.op == "call_function" and is_view(node)
+
+
+def aliases(node: fx.Node) -> list[fx.Node]:
+    """The node and its views."""
+    return postorder([node], lambda base: [user for user in base.users if is_alias(user) and user.args[0] is base])
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The nodes that use this one's elements, through any views."""
+    return list(dict.fromkeys(user for alias in aliases(node) for user in alias.users if not is_alias(user)))
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    while is_alias(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The tensors that a node changes in place."""
+    schema = getattr(node.target, "_schema", None)
+    if node.op != "call_function" or schema is None or not schema.is_mutable:
+        return []
+    given = {**dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)), **node.kwargs}
+    written: list[fx.Node] = []
+    for argument in schema.arguments:
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            fx.map_arg(given.get(argument.name), lambda operand: written.append(base_of(operand)))
+    return written
+
+
+def is_unpacking(node: fx.Node) -> bool:
+    return node.target is operator.getitem

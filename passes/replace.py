@@ -1,0 +1,56 @@
+"""Building the graph that runs: a call in each segment's place, and the other nodes as they were."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from fx_fuser.ir.graph import postorder
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """`function(*arguments)` gives a tuple that starts with the values of `outputs`."""
+
+    function: Callable[..., Any]
+    arguments: tuple[fx.Node, ...]
+    outputs: tuple[fx.Node, ...]
+
+
+def replace(steps: Sequence[fx.Node | Call]) -> fx.Graph:
+    """A node that is in no step, such as a view, is copied in just before the first step that needs it."""
+    graph = fx.Graph()
+    new: dict[fx.Node, fx.Node] = {}
+
+    def provide(nodes: Sequence[fx.Node]) -> None:
+        for node in postorder(nodes, lambda node: () if node in new else node.all_input_nodes):
+            if node not in new:
+                new[node] = graph.node_copy(node, new.__getitem__)
+
+    for step in steps:
+        if isinstance(step, fx.Node):
+            provide([step])
+            continue
+        provide(step.arguments)
+        call = graph.call_function(step.function, tuple(new[argument] for argument in step.arguments))
+        call.meta["val"] = tuple(output.meta["val"] for output in step.outputs)
+        for place, output in enumerate(step.outputs):
+            new[output] = graph.create_node("call_function", operator.getitem, (call, place), name=output.name)
+            new[output].meta = dict(output.meta)
+    return graph
+
+
+def box(graph: fx.Graph) -> None:
+    """Make the graph take one list and empty it, so that each input can be freed after its last use."""
+    inputs = list(graph.find_nodes(op="placeholder"))
+    with graph.inserting_before(next(iter(graph.nodes))):
+        packed = graph.placeholder("inputs")
+        for place, node in enumerate(inputs):
+            if node.users:
+                unpacked = graph.call_function(operator.getitem, (packed, place))
+                node.replace_all_uses_with(unpacked, propagate_meta=True)
+        graph.call_method("clear", (packed,))
+    for node in inputs:
+        graph.erase_node(node)
