@@ -1,6 +1,6 @@
 """The middle of the compiler in one place: a fusion goes in, and kernel launches come out."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -9,7 +9,7 @@ from fx_fuser.codegen.lower import lower
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.nodes import Fusion, Node
 from fx_fuser.plan import plan
-from fx_fuser.plan.part import Part
+from fx_fuser.plan.order import traffic
 from fx_fuser.plan.scalars import Buffer
 from fx_fuser.schedule import accepts, default_schedule, suited
 from fx_fuser.schedule.problem import Problem
@@ -41,27 +41,37 @@ def compile_fusion(
     launches: list[Launch] = []
     walked_backwards: dict[Buffer, bool] = {}
     for wave in waves:
-        while wave:
-            bodies, finishes = [], []
-            for part in wave:
-                problem = Problem(part, target, facts)
-                schedule = _against_last_walk(problem, choose(problem), walked_backwards)
-                first, finish = split_off_finish(suited(part, schedule), schedule, numbers)
-                bodies.append(lower(first, schedule, facts))
-                finishes += [finish] if finish else []
-            launches += assemble(bodies, labels or {}, facts)
-            wave = finishes
+        problems = [Problem(part, target, facts) for part in wave]
+        schedules = [_against_last_walk(problem, choose(problem), walked_backwards) for problem in problems]
+        for problem, schedule in zip(problems, schedules, strict=True):
+            walked_backwards |= dict.fromkeys(_streamed_buffers(problem), schedule.backwards)
+        launches += launch_wave(problems, schedules, numbers, labels or {})
     return Program(fusion, tuple(launches))
 
 
-def _against_last_walk(problem: Problem, schedule: Schedule, walked_backwards: dict[Buffer, bool]) -> Schedule:
-    """A tensor too large for L2 is walked from the end at which the last kernel stopped."""
-    part: Part = problem.part
-    buffers = [access.buffer for access in problem.major]
-    size = sum(problem.facts.hint(buffer.span) * buffer.dtype.itemsize for buffer in set(buffers))
-    if size < problem.target.l2_bytes // 2:
-        return schedule
-    last = next((walked_backwards[buffer] for buffer in buffers if buffer in walked_backwards), True)
-    backwards = not last and not part.scanned
-    walked_backwards.update(dict.fromkeys(buffers, backwards))
-    return replace(schedule, backwards=backwards)
+def launch_wave(
+    problems: Sequence[Problem], schedules: Sequence[Schedule], numbers: Iterator[int], labels: Mapping[Node, str]
+) -> list[Launch]:
+    """The launches of independent parts, and those that finish their reductions. `numbers` names new temporaries."""
+    launches: list[Launch] = []
+    while problems:
+        bodies, finishes = [], []
+        for problem, schedule in zip(problems, schedules, strict=True):
+            first, finish = split_off_finish(suited(problem.part, schedule), schedule, numbers)
+            bodies.append(lower(first, schedule, problem.facts))
+            finishes += [replace(problem, part=finish)] if finish else []
+        launches += assemble(bodies, labels, problems[0].facts)
+        problems, schedules = finishes, [default_schedule(finish) for finish in finishes]
+    return launches
+
+
+def _streamed_buffers(problem: Problem) -> list[Buffer]:
+    """The large tensors of a part that moves more than L2 keeps."""
+    moved = sum(traffic(access, problem.facts) for access in problem.major)
+    return [access.buffer for access in problem.major] if moved > problem.target.l2_bytes // 2 else []
+
+
+def _against_last_walk(problem: Problem, schedule: Schedule, walked_backwards: Mapping[Buffer, bool]) -> Schedule:
+    """Start at the end of a tensor at which the last kernel stopped, for that end is still in L2."""
+    earlier = [walked_backwards[buffer] for buffer in _streamed_buffers(problem) if buffer in walked_backwards]
+    return replace(schedule, backwards=True) if earlier and not earlier[0] and not problem.part.scanned else schedule

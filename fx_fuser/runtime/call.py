@@ -24,7 +24,7 @@ def make_call(
     fusion: Fusion, variant: Variant, launchers: Sequence[Launcher], device: Device, guarded: bool, otherwise: Call
 ) -> Call:
     """A function that runs the variant if the arguments fit it, and hands them to `otherwise` if not."""
-    scope: dict[str, Any] = {"otherwise": otherwise, "divisor": _divisor, "fail": _fail, **device.functions}
+    scope: dict[str, Any] = {"otherwise": otherwise, "divisor": divisor_fields, "fail": _fail, **device.functions}
     scope |= {_dtype(dtype): dtype for dtype in C_NAMES}
     scope["device"] = device.device
     for number, (launch, launcher) in enumerate(zip(variant.program.launches, launchers, strict=True)):
@@ -134,7 +134,7 @@ def _dtype(dtype: torch.dtype) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _divisor(value: int) -> tuple[int, int, int]:
+def divisor_fields(value: int) -> tuple[int, int, int]:
     """The fields of `Divisor` in index.cuh. They are exact for every dividend below 2^31."""
     value = max(1, value)
     shift = (value - 1).bit_length()

@@ -53,7 +53,7 @@ def accepts(problem: Problem) -> bool:
     blocks = max(1, facts.hint(chosen.blocks))
     block_bytes = facts.estimate(extent(part.axes), 1 << 24) * problem.loaded_bytes // blocks
     if len(part.reduced) == 1 and reduction.short_inner_run(problem):
-        return block_bytes <= _BLOCK_BYTES_PER_LAUNCH // 8
+        return False
     return blocks >= problem.target.processors // 2 or block_bytes <= _BLOCK_BYTES_PER_LAUNCH
 
 

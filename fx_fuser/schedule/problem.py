@@ -82,10 +82,11 @@ class Problem:
         return tiling
 
     def _lanes(self, access: Access, axis: Symbol) -> int:
-        """As many as fill one access. Wider stores would leave gaps between neighbouring threads."""
-        stride = steps(access, self.facts)[axis] if isinstance(access, Store) else 1
-        interleaved = int(stride) if stride in (2, 4) else 1
-        return min(_MAX_LANES, power_of_two_at_most(VECTOR_BYTES // (access.dtype.itemsize * interleaved)))
+        """As many as fill one store, or two loads. More would leave gaps between neighbouring threads."""
+        stride = steps(access, self.facts)[axis]
+        interleaved = stride if 1 < stride <= _MAX_LANES else 1
+        spacing = interleaved if isinstance(access, Store) else max(1, interleaved / 2)
+        return min(_MAX_LANES, power_of_two_at_most(int(VECTOR_BYTES / (access.dtype.itemsize * spacing))))
 
     def _quality(self, tiling: Tiling, accesses: Sequence[Access]) -> float:
         rest = Tiling(self.apart_from(tiling.axes))

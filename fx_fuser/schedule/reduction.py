@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fx_fuser.ir.index import Symbol
+from fx_fuser.plan.order import traffic
 from fx_fuser.plan.part import extent
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most
@@ -16,6 +17,7 @@ _THREADS_PER_PROCESSOR = 1024  # leaves each thread 64 registers
 _BYTES_IN_FLIGHT = 64  # for each of those threads
 _LAUNCH_STEPS = 4  # a second launch costs about as much as this many trips to memory
 _SHORT_RUN_BYTES = 64
+_SMALL_BYTES = 1 << 20  # the time for less than this is latency, however it is read
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
@@ -34,7 +36,8 @@ def short_inner_run(problem: Problem) -> bool:
     """Whether a row lies in short, distant runs, as the channels of one group do in a channels-last image."""
     (reduced,), (*outer, inner) = problem.part.reduced, problem.order
     short = problem.facts.hint(extent([inner])) * problem.major[0].dtype.itemsize < _SHORT_RUN_BYTES
-    return short and inner in reduced and len(reduced) > 1 and outer[-1] not in reduced
+    large = traffic(problem.major[0], problem.facts) > _SMALL_BYTES
+    return short and large and inner in reduced and len(reduced) > 1 and outer[-1] not in reduced
 
 
 def _along_rows(
