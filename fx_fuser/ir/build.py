@@ -55,7 +55,7 @@ def normal_strides(shape: Sequence[Index], strides: Sequence[Index]) -> Shape:
 
 
 def constant(value: bool | int | float, dtype: torch.dtype, shape: Sequence[Index] = ()) -> Node:
-    return Constant(tuple(shape), _supported(dtype), (), _represent(value, dtype))
+    return Constant(tuple(shape), _supported(dtype), (), represent(value, dtype))
 
 
 def iota(shape: Sequence[Index], value: Callable[[Shape], Index]) -> Node:
@@ -161,7 +161,7 @@ def _own_index(shape: Sequence[Index]) -> Shape:
     return tuple(0 if axis.stop == 1 else axis.expr for axis in axes_of(tuple(shape)))
 
 
-def _represent(value: bool | int | float, dtype: torch.dtype) -> bool | int | float:
+def represent(value: bool | int | float, dtype: torch.dtype) -> bool | int | float:
     """The nearest value of a float type, or the wrapped value of an integer type."""
     if dtype == torch.bool:
         return bool(value)
