@@ -17,8 +17,6 @@ from fx_fuser.passes.convert.registry import aten, has_rule, is_view
 from fx_fuser.passes.convert.segment import Conversion, Segment, fixed_offset
 from fx_fuser.passes.convert.sizes import Sizes, expression, find_sources, measured_nodes
 
-__all__ = ["Conversion", "Converter"]
-
 _READS_STORAGE = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 

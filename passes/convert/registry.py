@@ -53,7 +53,6 @@ class Call:
 
     results: tuple[Result | None, ...]
     exact_math: bool
-    device_type: str
     inside_compound: bool  # whether it is a step of a compound op that was decomposed
 
     @property

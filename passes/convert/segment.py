@@ -95,7 +95,7 @@ class Segment:
         )
         made: Any = [0] * len(results)
         if any(0 not in result.shape for result in results if result):
-            call = Call(results, self._exact_math, self._device_type, is_inside_compound(node))
+            call = Call(results, self._exact_math, is_inside_compound(node))
             made = RULES[target](call, *arguments)
             made = [made] if isinstance(traced, torch.Tensor) else made
         return [_fit(value, result) if result else None for value, result in zip(made, results, strict=True)]

@@ -83,7 +83,7 @@ def _count_nonzero(call: Call, x: Value, dims: Dims) -> Value:
 
 @rule(aten.trace)
 def _trace(call: Call, x: Value) -> Value:
-    return fold(SUM, call, x.reindex([ix.minimum(*x.shape)], lambda index: index * 2))
+    return fold(SUM, call, x.reindex([ix.minimum(*x.shape)], lambda index: (index[0], index[0])))
 
 
 @rule(aten.mean)
