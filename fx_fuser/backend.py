@@ -11,9 +11,11 @@ from torch._dynamo.backends.common import aot_autograd
 
 from fx_fuser.options import Options, is_emulating, parse_options
 from fx_fuser.passes.decompose import decompositions
+from fx_fuser.passes.random import split_random_ops
 from fx_fuser.passes.replace import box
 from fx_fuser.passes.saving import split_joint_graph
 from fx_fuser.pipeline import FusedGraph, fuse_graph
+from fx_fuser.runtime.random import if_aligned
 
 Observer = Callable[[str, FusedGraph], None]  # gets "inference", "forward" or "backward", and what became of it
 
@@ -31,14 +33,24 @@ def compile_module(
         _notice_no_gpu()
         return gm.forward
     compile_as = partial(partial, _compile_graph, options=options, observe=observe)
-    return aot_autograd(
-        inference_compiler=compile_as(role="inference"),
+    aligned: set[int] = set()
+
+    def after_splitting_random_ops(step: Callable[..., Any]) -> Callable[..., Any]:
+        def run(traced: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
+            aligned.update(split_random_ops(traced.graph, "cpu" if is_emulating() else "cuda", options.cuda_graphs))
+            return step(traced, inputs, **settings)
+
+        return run
+
+    compiled = aot_autograd(
+        inference_compiler=after_splitting_random_ops(compile_as(role="inference")),
         fw_compiler=compile_as(role="forward"),
         bw_compiler=compile_as(role="backward"),
         decompositions=decompositions(),
-        partition_fn=split_joint_graph,
+        partition_fn=after_splitting_random_ops(split_joint_graph),
         keep_inference_input_mutations=True,
     )(gm, example_inputs)
+    return if_aligned(aligned, compiled, otherwise=gm.forward)
 
 
 def _compile_graph(

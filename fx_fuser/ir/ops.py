@@ -15,6 +15,8 @@ from functools import partial
 import torch
 from torch import Tensor, special
 
+from fx_fuser.ir.philox import philox
+
 
 class Kind(Flag):
     BOOL = auto()
@@ -206,10 +208,14 @@ _ROWS = (
     _call("silu_backward", 2, Kind.FLOAT, _silu_backward, 21),
     _call("gelu_backward", 2, Kind.FLOAT, _gelu_backward, 40),
     _call("gelu_tanh_backward", 2, Kind.FLOAT, _gelu_tanh_backward, 30),
+    # Random bits, from a seed, a stream and a place in it. Neighbouring elements usually share the rounds.
+    Op("philox", 3, Kind.INT, "philox({0}, {1}, {2})", philox, 12, result=torch.int64),
     # Relaxed ops, for the inside of a compound op. In float64 they are the exact ones.
     _call("fast_exp", 1, Kind.FLOAT, torch.exp, 2),
     _call("fast_reciprocal", 1, Kind.FLOAT, torch.reciprocal),
     _call("fast_sigmoid", 1, Kind.FLOAT, torch.sigmoid, 5),
+    _call("fast_sin", 1, Kind.FLOAT, torch.sin, 2),
+    _call("fast_cos", 1, Kind.FLOAT, torch.cos, 2),
     # These are only good enough for a result of 16 bits or fewer.
     _call("fast_silu", 1, Kind.FLOAT, torch.nn.functional.silu, 6),
     _call("fast_gelu", 1, Kind.FLOAT, torch.nn.functional.gelu, 9),

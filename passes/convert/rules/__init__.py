@@ -12,6 +12,7 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
     normalization,
     pointwise,
     pooling,
+    random,
     reductions,
     views,
 )

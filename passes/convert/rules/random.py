@@ -1,0 +1,137 @@
+"""Random tensors as pure functions of a seed and a counter. `passes/random.py` puts these ops in place of ATen's.
+
+Eager gives each of its threads one Philox stream, and the threads take the elements in turns. A rule works out which
+thread would have met an element, and at which word of its stream, so the values are eager's under any schedule.
+A small tensor gets fewer threads in eager, but then no thread has a second turn, and their number does not matter.
+"""
+
+import bisect
+import math
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.build import represent
+from fx_fuser.ir.index import Index, Shape
+from fx_fuser.ir.layout import flatten
+from fx_fuser.ir.value import Value, apply, fma, gather, iota, lift, positions, where
+from fx_fuser.passes.convert.registry import Call, rule
+
+_library = torch.library.Library("fx_fuser", "FRAGMENT")
+
+# `order` lists the axes as they lie in memory, outermost first. `width` is eager's widest vector.
+# With no limit on `threads`, which is written 0, each takes four neighbours in one turn.
+_SOURCE = "Tensor? seed, Tensor? counter, Tensor shift, SymInt[] size, int[] order, int threads, int width"
+
+
+def _define(name: str, parameters: str) -> OpOverload:
+    _library.define(f"{name}({_SOURCE}, {parameters}, *, ScalarType dtype) -> Tensor", tags=(torch.Tag.pointwise,))
+    return getattr(torch.ops.fx_fuser, name).default
+
+
+UNIFORM = _define("uniform", "float low, float high")
+NORMAL = _define("normal", "float mean, float std")
+BERNOULLI = _define("bernoulli", "float p")
+BERNOULLI_EACH = _define("bernoulli_each", "Tensor p")
+
+
+@dataclass(frozen=True, slots=True)
+class _Draw:
+    """Two neighbouring words of each element's stream, and which of them is the element's own."""
+
+    pair: Value
+    place: Value
+
+    def word(self, place: Value | int) -> Value:
+        return apply("bitwise_right_shift", self.pair, 32 * place) & 0xFFFFFFFF
+
+    def fraction(self, place: Value | int, whole: float = 1.0) -> Value:
+        """A word as a float in (0, whole]."""
+        step = _single(whole) * 2.0**-32
+        return fma(self.word(place).to(torch.float32), step, step / 2)
+
+
+def _distribution(op: OpOverload) -> Callable[[Callable[..., Value]], object]:
+    """Registers a function of the `Call`, a `_Draw` and the op's own parameters."""
+
+    def register(function: Callable[..., Value]) -> object:
+        sources = _SOURCE.count(",") + 1
+
+        @rule(op)
+        def convert(call: Call, *arguments: Any) -> Value:
+            return function(call, _draw(*arguments[:sources]), *arguments[sources:])
+
+        return convert
+
+    return register
+
+
+@_distribution(UNIFORM)
+def _uniform(call: Call, draw: _Draw, low: float, high: float) -> Value:
+    """The fraction includes 1 and not 0, so eager moves the upper bound to the lower."""
+    low, high = represent(low, call.dtype), represent(high, call.dtype)
+    value = fma(draw.fraction(draw.place), represent(high - low, call.dtype), low).to(call.dtype).widen()
+    return where(value.eq(high), low, value)
+
+
+@_distribution(NORMAL)
+def _normal(call: Call, draw: _Draw, mean: float, std: float) -> Value:
+    """Box and Muller's transform makes two numbers from a pair."""
+    radius = apply("sqrt", -2.0 * apply("log", draw.fraction(0)))
+    angle = draw.fraction(1, whole=2 * math.pi)
+    return fma(radius * where(draw.place.eq(0), apply("fast_sin", angle), apply("fast_cos", angle)), std, mean)
+
+
+@_distribution(BERNOULLI)
+def _bernoulli(call: Call, draw: _Draw, p: float) -> Value:
+    """The fraction never falls as the word grows, so `fraction < p` is a comparison of integers."""
+    threshold = bisect.bisect_left(range(2**32), p, key=lambda word: _single((_single(word) + 0.5) * 2.0**-32))
+    return draw.word(draw.place) < threshold
+
+
+@_distribution(BERNOULLI_EACH)
+def _bernoulli_each(call: Call, draw: _Draw, p: Value) -> Value:
+    """Eager asserts that `p` is a probability. Here any other `p` picks an outcome that does not exist."""
+    p = p.to(torch.float32)
+    outcome = where((p >= 0) & (p <= 1), (draw.fraction(draw.place) <= p).to(torch.int64), 2)
+    return gather(positions((2,), 0), [outcome])
+
+
+def _draw(
+    seed: Value | None, counter: Value | None, shift: Value, size: Shape, order: Sequence[int], threads: int, width: int
+) -> _Draw:
+    def located(index: Shape) -> tuple[Index, Index]:
+        return _locate(index, size, order, threads, width)
+
+    start = shift if counter is None else shift + counter
+    thread = iota(size, lambda index: located(index)[0])
+    block = start + iota(size, lambda index: located(index)[1] // 4)
+    pair = 2 * block + iota(size, lambda index: located(index)[1] % 4 // 2)
+    key = lift(0, torch.int64) if seed is None else seed
+    return _Draw(apply("philox", key, thread, pair), iota(size, lambda index: located(index)[1] % 2))
+
+
+def _locate(index: Shape, size: Shape, order: Sequence[int], threads: int, widest: int) -> tuple[Index, Index]:
+    """The thread that meets an element in eager, and how many words it has used by then.
+
+    The vector is halved until it divides the count. That is arithmetic here, which folds away once sizes are known.
+    """
+    if not threads:
+        return flatten(index, size) // 4, flatten(index, size) % 4
+    count = ix.product(size)
+    fits = {width: 1 - ix.minimum(count % width, 1) for width in (2, 4, 8) if width <= widest}
+    vector = 1 + ix.total(width // 2 * fit for width, fit in fits.items())
+    words_per_turn = 1 + 3 * fits.get(2, 0) + 4 * fits.get(8, 0)  # a vector of 2 wastes two words
+    element = flatten([index[axis] for axis in order], [size[axis] for axis in order])
+    if widest > 1:  # when it has to give up its vectors, dropout also gives up the order of memory
+        element = element + (1 - fits[2]) * (flatten(index, size) - element)
+    return element // vector % threads, element // vector // threads * words_per_turn + element % vector
+
+
+def _single(x: float) -> float:
+    return struct.unpack("f", struct.pack("f", x))[0]
