@@ -1,1 +1,29 @@
 """A fusion compiler for PyTorch: `torch.compile(model, backend="fx_fuser")`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fx_fuser.options import Options
+    from fx_fuser.report import Report, explain
+    from fx_fuser.transform import fuse
+
+__all__ = ["Options", "Report", "explain", "fuse"]
+
+# Each name is imported on first use, so that one stage can be imported without the whole compiler and Dynamo.
+_HOMES = {
+    "Options": "fx_fuser.options",
+    "Report": "fx_fuser.report",
+    "explain": "fx_fuser.report",
+    "fuse": "fx_fuser.transform",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,87 @@
+"""Facts about the launches that served one call of a segment."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from fx_fuser.codegen.assemble import Launch
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.specialize import specialize
+from fx_fuser.pipeline import FusedSegment
+from fx_fuser.plan.order import traffic
+from fx_fuser.plan.part import Part
+from fx_fuser.plan.scalars import Buffer, Store
+from fx_fuser.runtime.arguments import misaligned_inputs, read_size
+from fx_fuser.runtime.variants import Variant
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    variant: Variant
+    facts: Facts  # the call's sizes, under the variant's names for them
+
+
+def served(step: FusedSegment, arguments: Sequence[Any]) -> Served | None:
+    """The variant that has just run on these arguments, or None if ATen did."""
+    compiled = step.compiled
+    sizes = {symbol: int(read_size(source, arguments)) for symbol, source in compiled.sources.items()}
+    variant = compiled.variant_for(sizes, misaligned_inputs(compiled.fusion, arguments))
+    if variant is None and not compiled.failure:  # a misaligned argument was copied for the sake of its strides
+        variant = compiled.variant_for(sizes)
+    if variant is None:
+        return None
+    forms = variant.sizes.items()
+    hints = {own: sizes[symbol] // ix.terms(form)[0][1] for symbol, form in forms for own in ix.symbols(form)}
+    return Served(variant, Facts(hints))
+
+
+def origins(step: FusedSegment, served: Served) -> Iterator[list[fx.Node]]:
+    """The graph's nodes that each launch computes, in the graph's order."""
+    _, renamed = specialize(step.conversion.fusion, served.variant.sizes)
+    sources = {renamed[value]: node for value, node in step.conversion.origins.items() if value in renamed}
+    for launch in served.variant.program.launches:
+        computed = {sources.get(value) for body in launch.bodies for value in body.part.origins}
+        yield [node for node in step.segment.nodes if node in computed]
+
+
+def bytes_moved(launch: Launch, facts: Facts) -> int:
+    """What the accesses touch. A tensor that is read at several indices still comes from memory once."""
+    touched = Counter[tuple[Buffer, bool]]()
+    for body in launch.bodies:
+        for access in body.part.accesses:
+            touched[access.buffer, isinstance(access, Store)] += traffic(access, facts)
+    return sum(min(count, facts.hint(buffer.span) * buffer.dtype.itemsize) for (buffer, _), count in touched.items())
+
+
+def cuts_within(launches: Sequence[Launch], place: int) -> Iterator[str]:
+    """Why one launch of a segment is not joined with the others."""
+    parts = _parts(launches[place : place + 1])
+    for part in parts:
+        for later in _parts(launches[place + 1 :]):
+            if reason := _dependence(part, later):
+                yield reason
+    if place and not any(_dependence(earlier, part) for earlier in _parts([launches[place - 1]]) for part in parts):
+        yield "it does not need the kernel before it, but their blocks differ too much, or the launch was full"
+
+
+def _parts(launches: Sequence[Launch]) -> list[Part]:
+    return [body.part for launch in launches for body in launch.bodies]
+
+
+def _dependence(first: Part, second: Part) -> str | None:
+    if set(first.writes).isdisjoint(second.reads + second.writes):
+        overwrites = not set(first.reads).isdisjoint(second.writes)
+        return "a later kernel overwrites what it reads" if overwrites else None
+    if first.scatters or second.scatters:
+        return "a scatter can write anywhere, so it runs after its tensor is filled and before that is read"
+    if first.scanned or second.scanned:
+        return "a scan has a kernel to itself"
+    if any(state.merges for state in second.reductions):
+        return "its reduction is spread over blocks, and a later kernel combines their partial results"
+    if first.reductions:
+        return "a later kernel reads what it reduced or stored, and no one schedule suits both"
+    return "a later kernel reads its result at other indices, or the two would be too large together"

@@ -1,0 +1,24 @@
+"""The user's lines behind a graph's nodes."""
+
+import os
+import re
+from collections.abc import Iterable
+
+import torch
+from torch import fx
+
+from fx_fuser.report.steps import SourceLine
+
+_FRAME = re.compile(r'^ *File "(.*?)", line (\d+), in [^\n]*(?:\n    ([^\n]*))?', re.MULTILINE | re.DOTALL)
+_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+
+
+def source_lines(nodes: Iterable[fx.Node]) -> tuple[SourceLine, ...]:
+    return tuple(dict.fromkeys(line for node in nodes if (line := _line(node.meta.get("stack_trace") or ""))))
+
+
+def _line(stack_trace: str) -> SourceLine | None:
+    """The innermost frame outside torch, or else the innermost."""
+    frames = [SourceLine(file, int(number), text.strip()) for file, number, text in _FRAME.findall(stack_trace)]
+    users = [frame for frame in frames if not frame.file.startswith(_NOT_THE_USERS)]
+    return (users or frames)[-1] if frames else None

@@ -1,0 +1,60 @@
+"""What a report is made of. It is plain data, which keeps no graph and no tensor alive."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+
+@dataclass(frozen=True, slots=True)
+class SourceLine:
+    file: str
+    number: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    lines: tuple[SourceLine, ...] = ()  # of the user's code
+    after: tuple[int, ...] = ()  # the steps of the same graph whose results it reads
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KernelLaunch(Step):
+    name: str
+    scheduler: str  # those of a launch with parts of several kinds are joined by "+"
+    source: str  # its CUDA
+    bytes: int  # read and written, counting each element once
+    ops: tuple[str, ...]
+    schedules: tuple[str, ...]
+    blocks: int
+    threads: int
+    cuts: tuple[str, ...]  # why its results go to memory, and why it shares no launch with the kernel before
+    microseconds: float | None = None
+    share_of_floor: float | None = None  # the time of a copy that moves as many bytes, over its own
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LibraryCall(Step):
+    op: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fallback(Step):
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class GraphRun:
+    """One run of one graph."""
+
+    role: str  # "inference", "forward" or "backward"
+    steps: tuple[Step, ...]
+    graph_break: str | None = None  # why Dynamo ended the graph before the function's end
+
+
+S = TypeVar("S", bound=Step)
+
+
+def steps_of(graphs: Iterable[GraphRun], kind: type[S]) -> list[S]:
+    return [step for graph in graphs for step in graph.steps if isinstance(step, kind)]
