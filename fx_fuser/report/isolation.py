@@ -8,7 +8,7 @@ same function go dynamic, and then give up.
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
@@ -16,16 +16,12 @@ import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, eval_frame, pgo
 
+from fx_fuser.transform import caller_of
+
 
 @contextmanager
 def compiled_aside(fn: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """`fn` under `backend`, which also takes over whatever parts of it are already compiled."""
-
-    def call(args: Any, kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
-
-    # With code of its own, the wrapper holds the only cache entry unless the graph breaks.
-    wrapper = FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    """`fn`, taking `(args, kwargs)`, under `backend`, which also takes over any parts that are already compiled."""
     before = {id(code): (code, guards) for code, guards in _cached()}
     room = config.recompile_limit + max((len(guards) for _, guards in before.values()), default=0)
     try:
@@ -34,7 +30,7 @@ def compiled_aside(fn: Callable[..., Any], backend: Callable[..., Any]) -> Itera
             config.patch(recompile_limit=room),
             torch.compiler.set_stance("default", force_backend=backend),
         ):
-            yield torch.compile(wrapper, backend=backend)
+            yield torch.compile(caller_of(fn), backend=backend)
     finally:
         for code, guards in _cached():
             _, old = before.get(id(code), (code, []))
