@@ -25,7 +25,7 @@ def describe(fused: FusedGraph, served: Sequence[Served | None]) -> tuple[Step, 
     for step in fused.steps:
         if isinstance(step, FusedSegment):
             description.add_segment(step, next(remaining))
-        elif step.op == "call_function" and _computes(step):
+        elif step.op == "call_function" and computes(step):
             description.add_call(step, fused.refusals.get(step, "it writes to a tensor that has other views"))
     return tuple(description.steps)
 
@@ -46,7 +46,7 @@ class _Description:
 
     def add_segment(self, step: FusedSegment, served: Served | None) -> None:
         if served is None:
-            for node in filter(_computes, step.segment.nodes):
+            for node in filter(computes, step.segment.nodes):
                 self.add_call(node, f"its segment failed to compile: {step.compiled.failure}")
             return
         arguments, launches = step.conversion.arguments, served.variant.program.launches
@@ -108,7 +108,7 @@ class _Description:
         return tuple(sorted(found))
 
 
-def _computes(node: fx.Node) -> bool:
+def computes(node: fx.Node) -> bool:
     """False for views, sizes, asserts, allocations, our own bookkeeping, and the host's work on scalars."""
     if is_alias(node) or is_unpacking(node) or getattr(node.target, "namespace", None) == "fx_fuser":
         return False
