@@ -117,17 +117,13 @@ def _call(gm: fx.GraphModule, args: Sequence[Any]) -> tuple[tuple[Any, ...], dic
     return tuple(args[:first]), dict(zip(keywords, args[first:], strict=False))
 
 
-def caller_of(fn: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    """A function to compile in place of `fn`. Dynamo caches and limits by code object, so each has code of its own."""
-
-    def call(args: Any, kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
-
-    return FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-
-
 def _compile(gm: fx.GraphModule, options: Options) -> Callable[..., Any]:
-    compiled = torch.compile(caller_of(gm), backend=backend, options=asdict(options))
+    def call(args: Any, kwargs: Any) -> Any:
+        return gm(*args, **kwargs)
+
+    # Dynamo limits the compilations of each code object, so each module gets its own.
+    own = FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    compiled = torch.compile(own, backend=backend, options=asdict(options))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         return compiled(args, kwargs) if kwargs else compiled(*_call(gm, args))
@@ -289,7 +285,10 @@ def _assemble(
     graph = fx.Graph()
     args = [graph.placeholder(f"arg{place}") for place in range(inputs.structure.num_children)]
     checked = graph.call_function(_checker(inputs.assumptions()), (graph.get_attr("original"), *args))
-    tensors = [graph.call_function(operator.getitem, (checked, place)) for place in range(len(placeholders))]
+    tensors = [
+        graph.create_node("call_function", operator.getitem, (checked, place), name=f"input{place}")
+        for place in range(len(placeholders))
+    ]
     copied: Any = graph.graph_copy(fused.graph, dict(zip(placeholders, tensors, strict=True)))
     if mutated:  # kernels write through raw pointers, which autograd cannot see
         graph.call_function(torch.autograd.graph.increment_version, ([tensors[place] for place in mutated],))
@@ -303,7 +302,7 @@ def _assemble(
         return pytree.tree_unflatten(leaves, structure)
 
     graph.output(leaves[0] if structure.is_leaf() else graph.call_function(pack, tuple(leaves)))
-    constants = {}
+    constants: dict[str, Any] = {}
     for node in graph.find_nodes(op="get_attr")[1:]:
         name = f"fused_constant{len(constants)}"
         constants[name], node.target = operator.attrgetter(node.target)(source.owning_module), name

@@ -16,12 +16,10 @@ import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, eval_frame, pgo
 
-from fx_fuser.transform import caller_of
-
 
 @contextmanager
 def compiled_aside(fn: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """`fn`, taking `(args, kwargs)`, under `backend`, which also takes over any parts that are already compiled."""
+    """`fn` under `backend`, which also takes over any parts that are already compiled."""
     before = {id(code): (code, guards) for code, guards in _cached()}
     room = config.recompile_limit + max((len(guards) for _, guards in before.values()), default=0)
     try:
@@ -30,7 +28,7 @@ def compiled_aside(fn: Callable[..., Any], backend: Callable[..., Any]) -> Itera
             config.patch(recompile_limit=room),
             torch.compiler.set_stance("default", force_backend=backend),
         ):
-            yield torch.compile(caller_of(fn), backend=backend)
+            yield torch.compile(fn, backend=backend)
     finally:
         for code, guards in _cached():
             _, old = before.get(id(code), (code, []))

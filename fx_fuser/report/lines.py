@@ -7,11 +7,10 @@ from collections.abc import Iterable
 import torch
 from torch import fx
 
-from fx_fuser import transform
 from fx_fuser.report.steps import SourceLine
 
 _FRAME = re.compile(r'^ *File "(.*?)", line (\d+), in [^\n]*(?:\n    ([^\n]*))?', re.MULTILINE | re.DOTALL)
-_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, transform.__file__)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 def source_lines(nodes: Iterable[fx.Node]) -> tuple[SourceLine, ...]:
@@ -19,7 +18,7 @@ def source_lines(nodes: Iterable[fx.Node]) -> tuple[SourceLine, ...]:
 
 
 def _line(stack_trace: str) -> SourceLine | None:
-    """The innermost frame outside torch and our own wrapper, or else the innermost."""
+    """The innermost frame outside torch, or else the innermost."""
     frames = [SourceLine(file, int(number), text.strip()) for file, number, text in _FRAME.findall(stack_trace)]
-    users = [frame for frame in frames if not frame.file.startswith(_NOT_THE_USERS)]
+    users = [frame for frame in frames if not frame.file.startswith(_TORCH)]
     return (users or frames)[-1] if frames else None

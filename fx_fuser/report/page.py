@@ -14,7 +14,9 @@ from fx_fuser.report.table import counted, size_text, summary
 
 _ROW = 30  # pixels, as in page.css
 _GUTTER = 64
-_GOLDEN_ANGLE = 137.5  # keeps any number of hues apart
+_HUES = range(35, 305)  # no red, which marks a fallback
+_HUE_STEP = 103  # about the golden section of the range, which keeps any number of hues apart
+_NEAR = 8  # rows; longer edges are drawn faintly
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _TOKENS = re.compile(
     r"(?P<comment>//.*)|(?P<number>\b\d[\w.]*)"
@@ -24,7 +26,7 @@ _TOKENS = re.compile(
 
 def page(title: str, graphs: Sequence[GraphRun]) -> str:
     names = dict.fromkeys(kernel.name for kernel in steps_of(graphs, KernelLaunch))
-    hues = {name: round(215 + place * _GOLDEN_ANGLE) % 360 for place, name in enumerate(names)}
+    hues = {name: _HUES[(180 + place * _HUE_STEP) % len(_HUES)] for place, name in enumerate(names)}
     alike: dict[Step, list[Step]] = {}
     for step in steps_of(graphs, Step):
         alike.setdefault(_identity(step), []).append(step)
@@ -61,7 +63,7 @@ def _graph(graph: GraphRun, ids: dict[Step, str], hues: dict[str, int]) -> str:
     for place, step in enumerate(graph.steps):
         card, paint = ids[_identity(step)], _paint(step, hues)
         rows.append(f'<a class="{card}" href="#{card}" {paint}>{_row(step)}</a>\n')
-        marks += [f'<path d="{_arc(source, place)}" {_paint(graph.steps[source], hues)}/>' for source in step.after]
+        marks += [_edge(source, place, _paint(graph.steps[source], hues)) for source in step.after]
         marks.append(f'<circle cx="{_GUTTER - 8}" cy="{_middle(place)}" r="5" {paint}/>')
     drawing = f'<svg width="{_GUTTER}" height="{_ROW * len(rows)}">{"".join(marks)}</svg>'
     ending = f'<p class="break">Graph break: {escape(graph.graph_break)}</p>' if graph.graph_break else ""
@@ -72,11 +74,12 @@ def _middle(place: int) -> int:
     return place * _ROW + _ROW // 2
 
 
-def _arc(source: int, reader: int) -> str:
+def _edge(source: int, reader: int, paint: str) -> str:
     """Longer edges swing out further."""
     x, top, bottom = _GUTTER - 8, _middle(source), _middle(reader)
     bend = x - min(_GUTTER, 10 * (reader - source - 1))
-    return f"M{x} {top} C{bend} {top} {bend} {bottom} {x} {bottom}"
+    reach = "near" if reader - source <= _NEAR else "far"
+    return f'<path class="{reach}" d="M{x} {top} C{bend} {top} {bend} {bottom} {x} {bottom}" {paint}/>'
 
 
 def _row(step: Step) -> str:

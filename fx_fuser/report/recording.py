@@ -68,7 +68,7 @@ def recording(invocation: Invocation) -> Iterator[Callable[[], tuple[GraphRun, .
         def run() -> tuple[GraphRun, ...]:
             notes.clear()
             first_node = torch.autograd._get_sequence_nr()
-            results = call(invocation.args, invocation.kwargs)
+            results = call(*invocation.args, **invocation.kwargs)
             if not any(note.role == "backward" for note in notes):  # a training step runs its own
                 _run_backward(results, first_node)
             return tuple(map(_graph_run, notes))

@@ -120,6 +120,18 @@ def test_a_report_does_not_make_a_later_compile_dynamic(device):
     assert seen and all(isinstance(x, torch.Tensor) for x in seen)
 
 
+def test_a_function_whose_module_cannot_be_imported(device):
+    scope = {"__name__": "<run_path>", "torch": torch}
+    exec("def fn(x):\n    return torch.relu(x * 2)", scope)
+    assert len(fx_fuser.explain(scope["fn"], torch.randn(8, 64, device=device)).kernels) == 1
+
+
+def test_more_reports_than_the_recompile_limit(device):
+    with torch._dynamo.config.patch(recompile_limit=1, accumulated_recompile_limit=2):
+        for _ in range(3):
+            assert len(fx_fuser.explain(broken, torch.randn(8, 64, device=device)).kernels) == 2
+
+
 def test_a_compiled_module(device):
     model = torch.compile(nn.ReLU(), backend="eager")
     assert len(fx_fuser.explain(model, torch.randn(8, 64, device=device)).kernels) == 1
