@@ -1,0 +1,256 @@
+"""What the lowering asks of a schedule. One that passes gives the right answer, however slowly."""
+
+from collections.abc import Sequence
+from math import gcd, prod
+
+from fx_fuser.errors import FuserError
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.dtypes import compute_dtype
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.plan.part import Part
+from fx_fuser.plan.scalars import TRUE, Accumulate, Load, Prefix, reachable, within_pass
+from fx_fuser.schedule import suited
+from fx_fuser.schedule.schedule import Schedule, Tiling
+from fx_fuser.schedule.split import unfinished
+from fx_fuser.schedule.tile import Tile, cursors_of
+from fx_fuser.target import WARP, Target
+
+_MAX_THREADS = 1024
+
+
+class ScheduleError(FuserError, ValueError):
+    """A schedule cannot run a part, or would give a wrong answer."""
+
+
+def validate(part: Part, schedule: Schedule, target: Target, facts: Facts | None = None) -> None:
+    """Raise a `ScheduleError` that says why the schedule cannot be right, if it cannot.
+
+    What it needs of a symbolic size becomes a condition in `facts`. Without them it must hold for every size.
+    """
+    _check_counts(schedule)
+    _check_axes(part, schedule)
+    part = suited(part, schedule)
+    for tiling, name in zip(schedule.tilings, schedule.names, strict=True):
+        _check_coverage(tiling, name, facts)
+    _check_peeling(part, schedule)
+    if part.scanned:
+        _check_scan(part.scanned, schedule)
+    elif len(part.reduced) == 2:
+        _check_rows_and_columns(part, schedule)
+    elif part.reduced:
+        _check_reduction(part, schedule, target)
+    for over in [frozenset({part.scanned})] if part.scanned else part.reduced:
+        _check_team(over, schedule)
+    needed = shared_bytes(part, schedule)
+    _require(
+        needed <= target.shared_bytes,
+        f"a block would need {needed} bytes of shared memory, and the GPU has {target.shared_bytes}",
+    )
+
+
+def _require(condition: bool, reason: str) -> None:
+    if not condition:
+        raise ScheduleError(reason)
+
+
+def _check_counts(schedule: Schedule) -> None:
+    _require(bool(schedule.tilings), "a schedule needs at least one tiling")
+    for tiling, name in zip(schedule.tilings, schedule.names, strict=True):
+        for field in ("vector", "threads", "unroll", "blocks", "steps"):
+            count = getattr(tiling, field)
+            open_ended = count is None and field in ("blocks", "steps")
+            _require(
+                open_ended or (type(count) is int and count >= 1),
+                f"{name}: {field} must be a positive integer, not {count!r}",
+            )
+    _require(schedule.occupancy >= 0, f"occupancy cannot be {schedule.occupancy}")
+    threads = schedule.threads
+    _require(threads <= _MAX_THREADS, f"a block has at most {_MAX_THREADS} threads, not {threads}")
+    _require(threads % WARP == 0, f"a block of {threads} threads is not whole warps of {WARP}")
+
+
+def _check_axes(part: Part, schedule: Schedule) -> None:
+    tiled = [axis for tiling in schedule.tilings for axis in tiling.axes]
+    for axis in dict.fromkeys((*part.axes, *tiled)):
+        _require(axis in part.axes, f"the part has no axis {axis}")
+        _require(
+            tiled.count(axis) == 1,
+            f"the axis of {axis.stop} elements must be in one tiling, and is in {tiled.count(axis)}",
+        )
+
+
+def _check_coverage(tiling: Tiling, name: str, facts: Facts | None) -> None:
+    def at_most(a: Index, b: Index) -> bool:
+        return ix.at_most(a, b) or (facts is not None and facts.at_most(a, b))
+
+    if tiling.peel is None:
+        _require(
+            ix.divides(tiling.vector, tiling.extent),
+            f"{name}: vectors of {tiling.vector} do not divide {tiling.extent} elements, so the edges must be peeled",
+        )
+    else:
+        _require(
+            at_most(2 * tiling.vector, tiling.extent),
+            f"{name}: {tiling.extent} elements are too few to peel, which takes two vectors of {tiling.vector}",
+        )
+    if tiling.blocks and tiling.steps:
+        capacity = tiling.steps * tiling.blocks * tiling.tile
+        _require(
+            at_most(tiling.extent, (capacity + 1) * tiling.vector - 1),
+            f"{name}: its steps, blocks, unrolling and threads cover {capacity} of {tiling.vectors} vectors",
+        )
+
+
+def _check_peeling(part: Part, schedule: Schedule) -> None:
+    """The edges are done once for each row, before the loop along it, with no state for each lane."""
+    *others, last = schedule.tilings
+    _require(all(tiling.peel is None for tiling in others), "only the last tiling can be peeled")
+    if last.peel is None:
+        return
+    _require(not part.scanned and len(part.reduced) < 2, "a scan, or two sets of reductions, cannot be peeled")
+    if part.reduced:
+        (over,) = part.reduced
+        _require(last.within(over), "in a reduction only reduced axes can be peeled")
+        _require(
+            not any(tiling.loops and tiling.within(over) for tiling in others),
+            "where a reduced tiling is peeled, no other reduced tiling can loop",
+        )
+    else:
+        _require(not last.loops, "a peeled tiling that is not reduced cannot loop, for it would repeat its edges")
+    steady = {axis for tiling in others if tiling.unroll == tiling.vector == 1 for axis in tiling.axes}
+    _require(
+        all(symbol in steady or ix.is_size(symbol.expr) for symbol in ix.symbols(last.peel)),
+        "where the vectors start can depend only on earlier tilings that have no unrolling and no vectors",
+    )
+
+
+def _check_scan(axis: Symbol, schedule: Schedule) -> None:
+    """A thread has one carry, and the elements must reach it in order."""
+    (along,) = (tiling for tiling in schedule.tilings if axis in tiling.axes)
+    _require(along.axes == (axis,), "the scanned axis needs a tiling of its own")
+    _require(along.block_count == 1, "the scanned axis cannot be split among blocks")
+    _require(along.vector == 1 or along.threads == 1, "the scanned axis can have vectors or threads, but not both")
+    _require(
+        all(tiling.unroll == tiling.vector == 1 for tiling in schedule.tilings if tiling is not along),
+        "a thread scans one row at a time, so the other tilings can have no unrolling and no vectors",
+    )
+    _require(not schedule.backwards, "a scan cannot walk backwards")
+
+
+def _check_reduction(part: Part, schedule: Schedule, target: Target) -> None:
+    (over,) = part.reduced
+    if schedule.cluster:
+        counts = [tiling.block_count for tiling in schedule.tilings if tiling.within(over)]
+        blocks = ix.product(counts)
+        stated = all(t.blocks or t.block_count == 1 for t in schedule.tilings if t.within(over))
+        _require(stated, "in a cluster, each reduced tiling must say how many blocks it has")
+        _require(
+            ix.at_most(blocks, target.max_cluster),
+            f"a cluster on sm_{target.arch} has at most {target.max_cluster} blocks, not {blocks}",
+        )
+    _require(
+        not (_walks_again(part, over) and unfinished(schedule, over)),
+        "the part uses a reduction's result along the same rows, so a row must stay in one block or cluster, "
+        "in tilings that hold only reduced axes",
+    )
+    if _stages(part, schedule, over):
+        *others, last = schedule.tilings
+        _require(
+            last.within(over) and last.loops and last.steps is not None,
+            "to be staged, the last tiling must be reduced and have a fixed number of steps",
+        )
+        _require(
+            all(t.unroll == t.vector == 1 and not (t.loops and t.within(over)) for t in others),
+            "a thread stages one row, so the other tilings can have no unrolling, no vectors and no reduced loop",
+        )
+
+
+def _check_rows_and_columns(part: Part, schedule: Schedule) -> None:
+    """A thread keeps its columns' states in registers while it loops over the rows."""
+    columns, rows = _rows_last(part, schedule)
+    _require(not schedule.cluster, "two sets of reductions cannot use a cluster")
+    _require(
+        all(tiling.within(rows) or tiling.within(columns) for tiling in schedule.tilings),
+        "with two sets of reductions, each tiling must hold axes of one set alone",
+    )
+    _require(
+        all(tiling.block_count == 1 and not tiling.loops for tiling in schedule.tilings if tiling.within(rows)),
+        "with two sets of reductions, a row must fit in one step of one block",
+    )
+    row_terms = (term for state in part.reductions for term in state.operands)
+    in_loop = reachable([*(store for store in part.stores if store.axes & columns), *row_terms])
+    _require(
+        not any(isinstance(scalar, Accumulate) and scalar.over == columns for scalar in in_loop),
+        "the last tiling makes rows of the wrong axes: a column's result is needed before all rows are seen",
+    )
+    at_end = within_pass(store for store in part.stores if not store.axes & columns)
+    _require(
+        not any(isinstance(scalar, Accumulate) and scalar.over == rows for scalar in at_end),
+        "the last tiling makes rows of the wrong axes: a row's result is needed after the last row",
+    )
+
+
+def _check_team(over: frozenset[Symbol], schedule: Schedule) -> None:
+    threaded = "".join("r" if tiling.within(over) else " " for tiling in schedule.tilings if tiling.threads > 1)
+    _require(
+        len(threaded.split()) <= 1,
+        "the threads that share a reduction must be evenly spaced, so no other tiling's threads can come between",
+    )
+    # Two sets of slots take turns by the parity of one loop's counter.
+    laps = sum(tiling.loops for tiling in schedule.tilings if not tiling.within(over))
+    _require(
+        laps <= 1 or not _slots(schedule, over),
+        "where a team meets in shared memory, only one of the kept tilings can loop",
+    )
+
+
+def _rows_last(part: Part, schedule: Schedule) -> list[frozenset[Symbol]]:
+    return sorted(part.reduced, key=schedule.tilings[-1].within)
+
+
+def _walks_again(part: Part, over: frozenset[Symbol]) -> bool:
+    return any(state.stage > 1 for state in part.reductions) or any(s.stage and s.axes & over for s in part.stores)
+
+
+def _stages(part: Part, schedule: Schedule, over: frozenset[Symbol]) -> bool:
+    looped = any(tiling.loops and tiling.within(over) for tiling in schedule.tilings)
+    return schedule.staged and looped and _walks_again(part, over)
+
+
+def shared_bytes(part: Part, schedule: Schedule) -> int:
+    """A bound on the shared memory of one block: its teams' slots, and its staged rows."""
+    sizes = [schedule.threads * _state_bytes(prefix) for prefix in part.find(Prefix)]
+    for state in part.reductions:
+        kept = [tiling for tiling in schedule.tilings if not tiling.within(state.over)]
+        sets = prod(tiling.unroll * tiling.vector for tiling in kept) * (2 if any(t.loops for t in kept) else 1)
+        sizes.append(sets * _slots(schedule, state.over) * _state_bytes(state))
+    if len(part.reduced) == 1 and _stages(part, schedule, part.reduced[0]):
+        sizes += _staged_bytes(part, schedule)
+    return sum(-(-size // 16) * 16 for size in sizes)
+
+
+def _state_bytes(state: Accumulate | Prefix) -> int:
+    members = [compute_dtype(state.reducer.member_dtype(name, state.dtype)) for name in state.reducer.state]
+    return len(members) * max(dtype.itemsize for dtype in members)
+
+
+def _slots(schedule: Schedule, over: frozenset[Symbol]) -> int:
+    """One for each squad of `Team` in reduce.cuh, or none if shuffles reach the whole team."""
+    team = [tiling for tiling in schedule.tilings if tiling.within(over)]
+    size, stride = prod(tiling.threads for tiling in team), 1
+    for tiling in reversed(schedule.tilings):
+        if tiling.within(over) and tiling.threads > 1:
+            break
+        stride *= tiling.threads
+    squad = gcd(size, WARP // stride) if WARP % stride == 0 else 1
+    clustered = schedule.cluster and any(tiling.block_count != 1 for tiling in team)
+    return schedule.threads // squad if size > squad or clustered else 0
+
+
+def _staged_bytes(part: Part, schedule: Schedule) -> Sequence[int]:
+    tile, last = Tile(part, cursors_of(schedule.tilings, schedule.names)), schedule.tilings[-1]
+    runs = {tile.place[load][0] for load in part.find(Load) if part.covers(load) and load.stage == 0}
+    count = (last.steps or 1) * last.unroll * schedule.threads
+    plain = (run for run in runs if run.lane and run.operands == (TRUE,))
+    return [count * (-(-run.length * run.buffer.dtype.itemsize // 4) * 4) for run in plain]
