@@ -8,6 +8,9 @@ from typing import Any
 from torch import fx
 
 from fx_fuser.ir.graph import postorder
+from fx_fuser.passes.aliases import COPY
+
+ALLOCATED = "fx_fuser_allocated"  # in the meta of a segment's output: whether it is a new tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +41,7 @@ def replace(steps: Sequence[fx.Node | Call]) -> fx.Graph:
         call.meta["val"] = tuple(output.meta["val"] for output in step.outputs)
         for place, output in enumerate(step.outputs):
             new[output] = graph.create_node("call_function", operator.getitem, (call, place), name=output.name)
-            new[output].meta = dict(output.meta)
+            new[output].meta = {**output.meta, ALLOCATED: output.target is not COPY}
     return graph
 
 

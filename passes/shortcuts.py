@@ -1,0 +1,205 @@
+"""Making the final graph cheap for the host: fewer views, and the quickest way into each ATen op.
+
+Most of the calls between two kernels are views on the way to a matmul, and each is a trip through the dispatcher.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from fx_fuser.passes.aliases import base_of, is_alias, is_unpacking
+from fx_fuser.passes.convert.sizes import expression
+from fx_fuser.passes.replace import ALLOCATED
+
+aten = torch.ops.aten
+
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+# The views whose result is a fixed function of the operand's layout, wherever in its storage the operand starts.
+_PLAIN_VIEWS = {
+    *(aten.view, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.expand, aten.squeeze, aten.unsqueeze),
+    *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind, aten.alias, aten.detach),
+}
+_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)  # their results are contiguous
+_QUERIES = (aten.sym_size.int, aten.sym_stride.int)
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "Pow": operator.pow,
+    "Max": max,
+    "Min": min,
+}
+
+# These parse their arguments in compiled code, where `torch.ops` matches them against a schema.
+_BINDINGS: dict[Any, Callable[..., Any]] = {
+    aten.mm.default: torch.mm,
+    aten.addmm.default: torch.addmm,
+    aten.bmm.default: torch.bmm,
+    aten.baddbmm.default: torch.baddbmm,
+    aten.convolution.default: torch.convolution,
+    aten.t.default: torch.t,
+    aten.transpose.int: torch.transpose,
+    aten.permute.default: torch.permute,
+    aten.unsqueeze.default: torch.unsqueeze,
+    aten.detach.default: torch.detach,
+}
+_METHODS: dict[Any, str] = {aten.view.default: "view", aten.sym_size.int: "size", aten.sym_stride.int: "stride"}
+
+
+def collapse_views(graph: fx.Graph, visible_outputs: int, inputs_are_guarded: bool) -> None:
+    """Give an ATen op one new header on the base's memory in place of a chain of views.
+
+    Such a tensor has no `_base` and a version counter of its own, so a view stays a real one where the caller gets it,
+    and where autograd saves memory that the caller could write to.
+    """
+    _compute_sizes_of_views(graph)
+    real = _real_views(graph, visible_outputs)
+    sizes = _Sizes(graph)
+    collapsed: dict[fx.Node, fx.Node | None] = {}
+    for node in list(graph.nodes):
+        if _only_reads(node) or node.op == "output":
+            with graph.inserting_before(node):
+                for view in filter(_is_plain_view, node.all_input_nodes):
+                    if view not in collapsed and view not in real:
+                        collapsed[view] = _collapse(view, sizes, inputs_are_guarded)
+                    node.replace_input_with(view, collapsed.get(view) or view)
+        sizes.notice(node)
+    for node in reversed(graph.nodes):
+        if not node.users and (_is_plain_view(node) or node.target in _ARITHMETIC.values()):
+            graph.erase_node(node)
+
+
+def call_bindings(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if node.op != "call_function" or not isinstance(node.target, OpOverload):
+            continue
+        with graph.inserting_before(node):
+            if node.target in _BINDINGS:
+                call = graph.call_function(_BINDINGS[node.target], node.args, node.kwargs)
+            elif node.target in _METHODS:
+                call = graph.call_method(_METHODS[node.target], node.args, node.kwargs)
+            else:
+                continue
+        node.replace_all_uses_with(call, propagate_meta=True)
+        graph.erase_node(node)
+
+
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The tensor itself, or a copy of it. A library call does not always return the layout that tracing foretold."""
+    found = tensor.stride()
+    if found == strides or all(n == 1 or a == b for n, a, b in zip(tensor.shape, found, strides, strict=True)):
+        return tensor
+    once = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    return tensor.new_empty_strided(once.shape, strides).copy_(once).expand(tensor.shape)
+
+
+def _compute_sizes_of_views(graph: fx.Graph) -> None:
+    """No view should be made only to be measured."""
+    sizes = _Sizes(graph)
+    for node in list(graph.nodes):
+        if node.target in _QUERIES and _is_plain_view(node.all_input_nodes[0]):
+            size = expression(node.meta["val"])
+            if not isinstance(size, int) and sizes.can_spell(size):
+                with graph.inserting_before(node):
+                    computed = sizes.spell(size)
+                computed.meta["val"] = node.meta["val"]
+                node.replace_all_uses_with(computed)
+                graph.erase_node(node)
+                continue
+        sizes.notice(node)
+
+
+def _real_views(graph: fx.Graph, visible_outputs: int) -> set[fx.Node]:
+    outputs = graph.output_node()
+    visible: list[fx.Node] = []
+    fx.map_arg(outputs.args[0][:visible_outputs], visible.append)
+    exposed = set(map(base_of, visible))
+    real = {x for x in outputs.all_input_nodes if base_of(x) in exposed or not _is_fresh(base_of(x))}
+    for node in reversed(graph.nodes):
+        if node in real if _is_plain_view(node) else not (_only_reads(node) or node is outputs):
+            real.update(node.all_input_nodes)
+    return real
+
+
+def _only_reads(node: fx.Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or is_alias(node):
+        return False
+    return not op._schema.is_mutable and not isinstance(node.meta.get("val"), int | torch.SymInt)
+
+
+def _is_plain_view(node: fx.Node) -> bool:
+    if is_unpacking(node):
+        return _is_plain_view(node.all_input_nodes[0])
+    return getattr(node.target, "overloadpacket", None) in _PLAIN_VIEWS and node.target is not aten.view.dtype
+
+
+def _collapse(view: fx.Node, sizes: "_Sizes", inputs_are_guarded: bool) -> fx.Node | None:
+    base = view
+    while _is_plain_view(base):
+        base = base.all_input_nodes[0]
+    new, old = view.meta.get("val"), base.meta.get("val")
+    if not (isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor)):
+        return None
+    if old.layout != torch.strided or old.is_nested or old.is_quantized or old.is_complex():
+        return None
+    offset = expression(new.storage_offset()) - expression(old.storage_offset())
+    shape, strides, old_strides = (tuple(map(expression, x)) for x in (new.shape, new.stride(), old.stride()))
+    if not all(map(sizes.can_spell, (*shape, *strides, *old_strides, offset))):
+        return None
+    source = base
+    if not _has_traced_layout(base, inputs_are_guarded):
+        source = view.graph.call_function(with_strides, (base, sizes.spell_all(old_strides)))
+        source.meta["val"] = old
+    if (shape, strides, offset) == (tuple(map(expression, old.shape)), old_strides, 0):
+        return source
+    arguments = (source, sizes.spell_all(shape), sizes.spell_all(strides), sizes.spell(offset))
+    header = view.graph.call_function(_reinterpret, arguments)
+    header.meta = dict(view.meta)
+    return header
+
+
+def _has_traced_layout(node: fx.Node, inputs_are_guarded: bool) -> bool:
+    if node.op == "placeholder":
+        return inputs_are_guarded
+    return node.op == "get_attr" or _is_fresh(node)
+
+
+def _is_fresh(node: fx.Node) -> bool:
+    """Whether the graph allocates this tensor, and with the traced strides."""
+    return node.target in _MATMULS or node.meta.get(ALLOCATED, False)
+
+
+class _Sizes:
+    """The nodes that give symbolic sizes, so far in a walk over the graph."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._nodes: dict[Any, fx.Node] = {}
+
+    def notice(self, node: fx.Node) -> None:
+        if isinstance(size := node.meta.get("val"), torch.SymInt):
+            self._nodes.setdefault(expression(size), node)
+
+    def can_spell(self, size: Any) -> bool:
+        if isinstance(size, int) or size.is_Integer or size in self._nodes:
+            return True
+        is_fraction = size.is_Pow and not size.exp.is_positive
+        return type(size).__name__ in _ARITHMETIC and not is_fraction and all(map(self.can_spell, size.args))
+
+    def spell(self, size: Any) -> Any:
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size not in self._nodes:
+            op = _ARITHMETIC[type(size).__name__]
+            self._nodes[size] = reduce(lambda a, b: self._graph.call_function(op, (a, b)), self.spell_all(size.args))
+        return self._nodes[size]
+
+    def spell_all(self, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(self.spell, sizes))

@@ -1,0 +1,38 @@
+import torch
+from torch._functorch import config
+
+from fx_fuser.backend import compile_module
+from fx_fuser.options import Options
+
+
+def test_a_gradient_is_expected_in_its_outputs_layout(device):
+    graphs = {}
+
+    def backend(gm, inputs):
+        return compile_module(gm, inputs, Options(), graphs.__setitem__)
+
+    x = torch.randn(3, 4, 5, device=device).permute(2, 0, 1).requires_grad_()
+    with config.patch(guess_tangent_strides_as_outputs=False):
+        result = torch.compile(lambda x: x * 2, backend=backend)(x)
+        assert not config.guess_tangent_strides_as_outputs
+    result.backward(x.detach())
+    assert graphs["backward"].steps[0].meta["val"].stride() == x.stride()
+    assert torch.equal(x.grad, 2 * x)
+
+
+def test_an_expanded_output_takes_any_gradient(device):
+    x, gradient = torch.randn(4, device=device, requires_grad=True), torch.randn(3, 4, device=device)
+    torch.compile(lambda x: (x * 2).expand(3, 4), backend="fx_fuser")(x).backward(gradient)
+    torch.testing.assert_close(x.grad, 2 * gradient.sum(0))
+
+
+def test_a_graph_can_be_retained_after_one_that_was_not(device):
+    def fn(x):
+        return (x @ x).sin().sum()
+
+    x = torch.randn(4, 4, device=device, requires_grad=True)
+    compiled = torch.compile(fn, backend="fx_fuser")
+    compiled(x).backward()
+    loss = compiled(x)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True), torch.autograd.grad(fn(x), x))
