@@ -28,6 +28,13 @@ from fx_fuser.target import VECTOR_BYTES
 
 aten = torch.ops.aten
 
+_library = torch.library.Library("fx_fuser", "FRAGMENT")
+_library.define("reserve_random(Device device, SymInt words, int serial) -> (Tensor, Tensor, Tensor)")
+_library.define("draw_shifts(Device device, int count) -> Tensor[]")
+_library.impl("reserve_random", reserve_random, "CompositeExplicitAutograd")
+_library.impl("draw_shifts", draw_shifts, "CompositeExplicitAutograd")
+_RESERVE, _DRAW = torch.ops.fx_fuser.reserve_random.default, torch.ops.fx_fuser.draw_shifts.default
+
 _BLOCK = 256  # threads, in eager's kernels
 _SINGLE_OR_LESS = (torch.float32, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -59,8 +66,13 @@ class _Sampler:
     words: int | None = None  # how far the generator moves, where the count does not decide that
 
 
-def is_reservation(target: object) -> bool:
-    return target in (reserve_random, draw_shifts)
+def bypass_dispatcher(graph: fx.Graph) -> None:
+    """Call the functions behind the reservations directly. Dispatch takes longer than they do."""
+    for op, function in ((_RESERVE, reserve_random), (_DRAW, draw_shifts)):
+        for node in graph.find_nodes(op="call_function", target=op):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.call_function(function, node.args), propagate_meta=True)
+            graph.erase_node(node)
 
 
 def split_random_ops(graph: fx.Graph, device_type: str, replayed: bool = False) -> set[int]:
@@ -174,13 +186,13 @@ class _Splitter:
             words = self._compute(operator.mul, self._compute(operator.floordiv, rounded_up, 4 * sampler.threads), 4)
         self._serial += 1
         device = sampler.result.device
-        reservation = self._graph.call_function(reserve_random, (device, words, self._serial))
+        reservation = self._graph.call_function(_RESERVE, (device, words, self._serial))
         reservation.meta["val"] = tuple(_integer(sampler.result, place) for place in ("cpu", "cpu", device))
         return [self._unpack(reservation, place) for place in range(3)]
 
     def _draw(self, result: Tensor) -> list[fx.Node | None]:
         if result.device not in self._shifts:
-            self._shifts[result.device] = self._graph.call_function(draw_shifts, (result.device, 0))
+            self._shifts[result.device] = self._graph.call_function(_DRAW, (result.device, 0))
         shifts = self._shifts[result.device]
         shifts.meta["val"] = drawn = (*shifts.meta.get("val", ()), _integer(result, result.device))
         shifts.update_arg(1, len(drawn))
@@ -229,7 +241,7 @@ def _is_plain(x: object) -> bool:
 
 
 def _memory_order(x: Tensor) -> list[int]:
-    return sorted(range(x.dim()), key=lambda axis: -_hint(x.stride(axis)))
+    return sorted(range(x.dim()), key=lambda axis: -_hint(x.stride()[axis]))
 
 
 def _is_dense(x: Tensor) -> bool:

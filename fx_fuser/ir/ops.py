@@ -208,8 +208,9 @@ _ROWS = (
     _call("silu_backward", 2, Kind.FLOAT, _silu_backward, 21),
     _call("gelu_backward", 2, Kind.FLOAT, _gelu_backward, 40),
     _call("gelu_tanh_backward", 2, Kind.FLOAT, _gelu_tanh_backward, 30),
-    # Random bits, from a seed, a stream and a place in it. Neighbouring elements usually share the rounds.
-    Op("philox", 3, Kind.INT, "philox({0}, {1}, {2})", philox, 12, result=torch.int64),
+    # Random bits, from a seed, a stream and a counter. Neighbouring elements usually share the rounds.
+    Op("philox_low", 3, Kind.INT, "philox<0>({0}, {1}, {2})", partial(philox, half=0), 6, result=torch.int64),
+    Op("philox_high", 3, Kind.INT, "philox<1>({0}, {1}, {2})", partial(philox, half=1), 6, result=torch.int64),
     # Relaxed ops, for the inside of a compound op. In float64 they are the exact ones.
     _call("fast_exp", 1, Kind.FLOAT, torch.exp, 2),
     _call("fast_reciprocal", 1, Kind.FLOAT, torch.reciprocal),

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from fx_fuser.backend import compile_module
 from fx_fuser.ir.philox import philox
 from fx_fuser.options import Options
-from fx_fuser.passes.random import is_reservation
 from fx_fuser.runtime import random
 from fx_fuser.runtime.devices import device_of
 from tests.data import record_random as recording
@@ -38,7 +37,7 @@ class Compiled:
         return [node.target for graph in self.graphs for node in graph.graph.nodes if node.op == "call_function"]
 
     def reservations(self):
-        return sum(map(is_reservation, self.calls()))
+        return sum(call in (random.reserve_random, random.draw_shifts) for call in self.calls())
 
     def random_on_aten(self):
         return [op for op in self.calls() if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())]
@@ -57,8 +56,8 @@ def assert_as_eager(compiled, function, *arguments):
 
 
 def test_philox_gives_the_known_answer_for_a_zero_key_and_counter():
-    zero = torch.zeros(2, dtype=torch.int64)
-    words = philox(zero, zero, torch.arange(2)).view(torch.uint32).tolist()
+    zero = torch.zeros(1, dtype=torch.int64)
+    words = torch.cat([philox(zero, zero, zero, half) for half in (0, 1)]).view(torch.uint32).tolist()
     assert words == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
 
 

@@ -1,24 +1,41 @@
 // Philox4x32-10, the counter-based generator behind eager's random ops.
 namespace fxf {
 
-// Words 2 * pair and 2 * pair + 1 of one stream, the first in the low half. Ten rounds give four words, and the
-// compiler shares them between calls whose pairs differ only in the last bit.
-FXF_DEVICE i64 philox(u64 seed, u64 stream, u64 pair) {
-  const u64 counter = pair >> 1;
+struct Halves {
+  u32 low, high;
+};
+
+// One instruction. Written in C++, it becomes two, or drags the arithmetic around it into 64 bits.
+FXF_DEVICE Halves multiply_wide(u32 a, u32 b) {
+#ifdef FXF_EMULATED
+  return {a * b, mul_high(a, b)};
+#else
+  Halves product;
+  asm("{ .reg .u64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide; }"
+      : "=r"(product.low), "=r"(product.high)
+      : "r"(a), "r"(b));
+  return product;
+#endif
+}
+
+// Half of the 128 bits at one counter of one stream, the earlier word in the low bits. The compiler shares the rounds
+// between the halves.
+template <int half>
+FXF_DEVICE i64 philox(u64 seed, u64 stream, u64 counter) {
   u32 a = counter, b = counter >> 32, c = stream, d = stream >> 32;
   u32 low_key = seed, high_key = seed >> 32;
 #pragma unroll
   for (int round = 0; round < 10; ++round) {
-    const u64 first = u64(0xD2511F53u) * a;
-    const u64 second = u64(0xCD9E8D57u) * c;
-    a = u32(second >> 32) ^ b ^ low_key;
-    b = u32(second);
-    c = u32(first >> 32) ^ d ^ high_key;
-    d = u32(first);
+    const Halves first = multiply_wide(a, 0xD2511F53u);
+    const Halves second = multiply_wide(c, 0xCD9E8D57u);
+    a = second.high ^ b ^ low_key;
+    b = second.low;
+    c = first.high ^ d ^ high_key;
+    d = first.low;
     low_key += 0x9E3779B9u;
     high_key += 0xBB67AE85u;
   }
-  return pair & 1 ? u64(d) << 32 | c : u64(b) << 32 | a;
+  return half ? u64(d) << 32 | c : u64(b) << 32 | a;
 }
 
 // Eager turns a pair of words into normal numbers with the hardware's sine and cosine.

@@ -22,6 +22,7 @@ from fx_fuser.ir.layout import flatten
 from fx_fuser.ir.value import Value, apply, fma, gather, iota, lift, positions, where
 from fx_fuser.passes.convert.registry import Call, rule
 
+_WORD = 0xFFFFFFFF
 _library = torch.library.Library("fx_fuser", "FRAGMENT")
 
 # `order` lists the axes as they lie in memory, outermost first. `width` is eager's widest vector.
@@ -41,19 +42,25 @@ BERNOULLI_EACH = _define("bernoulli_each", "Tensor p")
 
 
 @dataclass(frozen=True, slots=True)
+class _Place:
+    """Where eager meets an element."""
+
+    thread: Index
+    used: Index  # the words that the thread took in its earlier turns
+    lane: Index  # in the vector of this turn
+
+
+@dataclass(frozen=True, slots=True)
 class _Draw:
     """Two neighbouring words of each element's stream, and which of them is the element's own."""
 
-    pair: Value
-    place: Value
+    first: Value
+    second: Value
+    owns_first: Value
 
-    def word(self, place: Value | int) -> Value:
-        return apply("bitwise_right_shift", self.pair, 32 * place) & 0xFFFFFFFF
-
-    def fraction(self, place: Value | int, whole: float = 1.0) -> Value:
-        """A word as a float in (0, whole]."""
-        step = _single(whole) * 2.0**-32
-        return fma(self.word(place).to(torch.float32), step, step / 2)
+    @property
+    def word(self) -> Value:
+        return where(self.owns_first, self.first, self.second)
 
 
 def _distribution(op: OpOverload) -> Callable[[Callable[..., Value]], object]:
@@ -75,54 +82,53 @@ def _distribution(op: OpOverload) -> Callable[[Callable[..., Value]], object]:
 def _uniform(call: Call, draw: _Draw, low: float, high: float) -> Value:
     """The fraction includes 1 and not 0, so eager moves the upper bound to the lower."""
     low, high = represent(low, call.dtype), represent(high, call.dtype)
-    value = fma(draw.fraction(draw.place), represent(high - low, call.dtype), low).to(call.dtype).widen()
+    value = fma(_fraction(draw.word), represent(high - low, call.dtype), low).to(call.dtype).widen()
     return where(value.eq(high), low, value)
 
 
 @_distribution(NORMAL)
 def _normal(call: Call, draw: _Draw, mean: float, std: float) -> Value:
     """Box and Muller's transform makes two numbers from a pair."""
-    radius = apply("sqrt", -2.0 * apply("log", draw.fraction(0)))
-    angle = draw.fraction(1, whole=2 * math.pi)
-    return fma(radius * where(draw.place.eq(0), apply("fast_sin", angle), apply("fast_cos", angle)), std, mean)
+    radius = apply("sqrt", -2.0 * apply("log", _fraction(draw.first)))
+    angle = _fraction(draw.second, whole=2 * math.pi)
+    return fma(radius * where(draw.owns_first, apply("fast_sin", angle), apply("fast_cos", angle)), std, mean)
 
 
 @_distribution(BERNOULLI)
 def _bernoulli(call: Call, draw: _Draw, p: float) -> Value:
     """The fraction never falls as the word grows, so `fraction < p` is a comparison of integers."""
     threshold = bisect.bisect_left(range(2**32), p, key=lambda word: _single((_single(word) + 0.5) * 2.0**-32))
-    return draw.word(draw.place) < threshold
+    return draw.word < threshold
 
 
 @_distribution(BERNOULLI_EACH)
 def _bernoulli_each(call: Call, draw: _Draw, p: Value) -> Value:
     """Eager asserts that `p` is a probability. Here any other `p` picks an outcome that does not exist."""
     p = p.to(torch.float32)
-    outcome = where((p >= 0) & (p <= 1), (draw.fraction(draw.place) <= p).to(torch.int64), 2)
+    outcome = where((p >= 0) & (p <= 1), (_fraction(draw.word) <= p).to(torch.int64), 2)
     return gather(positions((2,), 0), [outcome])
 
 
 def _draw(
     seed: Value | None, counter: Value | None, shift: Value, size: Shape, order: Sequence[int], threads: int, width: int
 ) -> _Draw:
-    def located(index: Shape) -> tuple[Index, Index]:
-        return _locate(index, size, order, threads, width)
+    def tabulated(position: Callable[[_Place], Index]) -> Value:
+        return iota(size, lambda index: position(_locate(index, size, order, threads, width)))
 
+    # Neighbours differ only in the lane. Keeping it apart lets nvcc see that they share a counter.
+    lane = tabulated(lambda place: place.lane)
     start = shift if counter is None else shift + counter
-    thread = iota(size, lambda index: located(index)[0])
-    block = start + iota(size, lambda index: located(index)[1] // 4)
-    pair = 2 * block + iota(size, lambda index: located(index)[1] % 4 // 2)
-    key = lift(0, torch.int64) if seed is None else seed
-    return _Draw(apply("philox", key, thread, pair), iota(size, lambda index: located(index)[1] % 2))
+    block = start + tabulated(lambda place: place.used // 4) + apply("bitwise_right_shift", lane, 2)
+    word = tabulated(lambda place: place.used % 4) + lane
+    arguments = lift(0, torch.int64) if seed is None else seed, tabulated(lambda place: place.thread), block
+    pair = where((word & 2).eq(0), apply("philox_low", *arguments), apply("philox_high", *arguments))
+    return _Draw(pair & _WORD, apply("bitwise_right_shift", pair, 32) & _WORD, (word & 1).eq(0))
 
 
-def _locate(index: Shape, size: Shape, order: Sequence[int], threads: int, widest: int) -> tuple[Index, Index]:
-    """The thread that meets an element in eager, and how many words it has used by then.
-
-    The vector is halved until it divides the count. That is arithmetic here, which folds away once sizes are known.
-    """
+def _locate(index: Shape, size: Shape, order: Sequence[int], threads: int, widest: int) -> _Place:
+    """Eager halves its vector until it divides the count. Here that is arithmetic, which known sizes fold away."""
     if not threads:
-        return flatten(index, size) // 4, flatten(index, size) % 4
+        return _Place(flatten(index, size) // 4, 0, flatten(index, size) % 4)
     count = ix.product(size)
     fits = {width: 1 - ix.minimum(count % width, 1) for width in (2, 4, 8) if width <= widest}
     vector = 1 + ix.total(width // 2 * fit for width, fit in fits.items())
@@ -130,7 +136,13 @@ def _locate(index: Shape, size: Shape, order: Sequence[int], threads: int, wides
     element = flatten([index[axis] for axis in order], [size[axis] for axis in order])
     if widest > 1:  # when it has to give up its vectors, dropout also gives up the order of memory
         element = element + (1 - fits[2]) * (flatten(index, size) - element)
-    return element // vector % threads, element // vector // threads * words_per_turn + element % vector
+    return _Place(element // vector % threads, element // vector // threads * words_per_turn, element % vector)
+
+
+def _fraction(word: Value, whole: float = 1.0) -> Value:
+    """A word as a float in (0, whole]."""
+    step = _single(whole) * 2.0**-32
+    return fma(word.to(torch.float32), step, step / 2)
 
 
 def _single(x: float) -> float:

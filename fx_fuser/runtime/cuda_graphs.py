@@ -1,0 +1,167 @@
+"""Replaying graphs from recordings, with torch's CUDA graph trees.
+
+The trees warm a graph up, record it once for each set of sizes, and share one memory pool among all recordings. An
+input is either static, and then a new address means a new recording, or copied into the pool on each call.
+They are imported on first use, because that takes a good part of a second.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._guards import CompileContext, TracingContext
+from torch.utils._pytree import tree_leaves
+
+from fx_fuser.target import VECTOR_BYTES
+
+aten = torch.ops.aten
+_log = logging.getLogger(__name__)
+
+Boxed = Callable[[list[Any]], Any]  # empties the list
+
+_MOST_RECORDINGS = 128  # at one set of sizes; enough for a block that serves every layer of a deep model
+_WRITES = (aten.copy_.default, aten._foreach_copy_.default)
+
+
+def refusal(gm: fx.GraphModule, device_type: str = "cuda") -> str | None:
+    """Why a replay of this ATen graph would not do what running it does."""
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    if node := get_first_incompatible_cudagraph_node(gm):
+        return f"{node.name} waits for the GPU, or has a size that depends on data"
+    if len({device for device in _devices(gm.graph.nodes) if device.type == device_type}) != 1:
+        return "it does not run on exactly one GPU"
+    for node in gm.graph.nodes:
+        if node.op == "get_attr" and isinstance(getattr(gm, str(node.target), None), fx.GraphModule):
+            return "it holds another graph"
+        if node.target is aten._linalg_check_errors.default or (_is_mutation(node) and node.target not in _WRITES):
+            return f"{node.name} does work on the host"
+        if isinstance(node.meta.get("val"), torch.SymFloat) and node.op == "placeholder":
+            return f"{node.name} is a float that can change"
+        if node.op == "output" and any(isinstance(x.meta.get("val"), torch.SymFloat) for x in node.all_input_nodes):
+            return "it returns a float"
+        if any(device.type != device_type for device in _devices([node])) and not _is_fixed_scalar(node):
+            return f"{node.name} is not on the GPU"
+    return None
+
+
+class Recorder:
+    """For one inference graph, or for a forward and its backward. A backward is replayed only if its forward is."""
+
+    def __init__(self) -> None:
+        self._device_index: int | None = None
+        self._is_replaying = False
+
+    def wrap(self, run: Boxed, gm: fx.GraphModule, role: str) -> Boxed:
+        """`run` computes the ATen graph `gm`, whose role is "inference", "forward" or "backward"."""
+        if reason := refusal(gm):
+            _log.warning("fx_fuser runs one %s graph without CUDA graphs, because %s", role, reason)
+            return partial(self._run_backward, run, None) if role == "backward" else run
+        device_index = next(device.index for device in _devices(gm.graph.nodes) if device.type == "cuda")
+        replay = _Replay(run, gm, role, device_index)
+        if role == "backward":
+            return partial(self._run_backward, run, replay)
+        self._device_index = device_index
+
+        def forward(inputs: list[Any]) -> Any:
+            self._is_replaying = replay.takes(inputs)
+            return replay(inputs) if self._is_replaying else run(inputs)
+
+        return forward
+
+    def _run_backward(self, run: Boxed, replay: "_Replay | None", inputs: list[Any]) -> Any:
+        if self._is_replaying and replay and replay.takes(inputs):
+            return replay(inputs)
+        if self._device_index is not None:
+            _end_step(self._device_index)
+        return run(inputs)
+
+
+class _Replay:
+    def __init__(self, run: Boxed, gm: fx.GraphModule, role: str, device_index: int) -> None:
+        from torch._inductor.cudagraph_trees import cudagraphify_impl
+        from torch._inductor.cudagraph_utils import get_placeholder_info
+
+        placeholders = gm.graph.find_nodes(op="placeholder")
+        written = {target for node in gm.graph.nodes if _is_mutation(node) for target in tree_leaves(node.args[0])}
+        mutated = {place for place, node in enumerate(placeholders) if node in written}
+        static = _static_inputs(gm, role)
+        constants = [getattr(gm, str(node.target), None) for node in gm.graph.find_nodes(op="get_attr")]
+        self._run = run
+        self._unmarked = sorted(mutated - static)
+        self._recordings = Counter[tuple[int, ...]]()
+        self._has_given_up = False
+        self._tree: Boxed | None = None
+        self._plant = partial(
+            cudagraphify_impl,
+            static_input_idxs=sorted(static | mutated),  # a write to a copy would be lost
+            device_index=device_index,
+            is_backward=role == "backward",
+            is_inference=role == "inference",
+            stack_traces=[getattr(node, "stack_trace", None) for node in tree_leaves(gm.graph.output_node().args)],
+            constants=tuple(constant for constant in constants if isinstance(constant, Tensor)),
+            placeholders=tuple(get_placeholder_info(gm.graph)),
+            mutated_input_idxs=tuple(sorted(mutated)),
+            compile_id=CompileContext.current_compile_id(),
+        )
+
+    def takes(self, inputs: list[Any]) -> bool:
+        """The trees copy what is misaligned, and cannot run inside a capture of the caller's own."""
+        is_misaligned = any(inputs[place].data_ptr() % VECTOR_BYTES for place in self._unmarked)
+        return not (self._has_given_up or is_misaligned or torch.cuda.is_current_stream_capturing())
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        if self._tree is None:
+            self._tree = self._plant(self._run_and_count, inputs)
+        return self._tree(inputs)
+
+    def _run_and_count(self, inputs: list[Any]) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            sizes = tuple(size for size in inputs if isinstance(size, int))
+            self._recordings[sizes] += 1
+            if self._recordings[sizes] == _MOST_RECORDINGS:
+                _log.warning("fx_fuser stops recording a graph, because its parameters or mutated inputs keep moving")
+                self._has_given_up = True
+        return self._run(inputs)
+
+
+def _static_inputs(gm: fx.GraphModule, role: str) -> set[int]:
+    """Parameters, buffers and what the user marked; for a backward, all that its forward saved."""
+    from torch._inductor.utils import count_tangents
+
+    if role == "backward":
+        return set(range(count_tangents(gm)))  # it counts the inputs that come before the tangents
+    context = TracingContext.try_get()
+    return set(context.fw_metadata.static_input_indices) if context and context.fw_metadata else set()
+
+
+def _end_step(device_index: int) -> None:
+    """The trees keep a forward's results until they hear that its backward has run."""
+    from torch._inductor.cudagraph_trees import get_manager
+
+    if manager := get_manager(device_index, create_if_none_exists=False):
+        manager.set_to_running_backward()
+
+
+def _devices(nodes: Iterable[fx.Node]) -> set[torch.device]:
+    """Attention traces its random state as a meta tensor."""
+    values = tree_leaves([node.meta.get("val") for node in nodes])
+    return {value.device for value in values if isinstance(value, Tensor) and not value.is_meta}
+
+
+def _is_mutation(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _is_fixed_scalar(node: fx.Node) -> bool:
+    """Whether a CPU tensor is a constant that kernels take by value."""
+    is_constant = node.op == "get_attr" or node.target in (aten.lift_fresh_copy.default, aten.scalar_tensor.default)
+    by_value = (
+        user.target is aten.lift_fresh_copy.default or torch.Tag.pointwise in getattr(user.target, "tags", ())
+        for user in node.users
+    )
+    return is_constant and node.meta["val"].dim() == 0 and all(by_value)

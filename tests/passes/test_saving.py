@@ -1,0 +1,92 @@
+"""What a compiled forward keeps for its backward, and that the gradients are still eager's."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from fx_fuser.backend import backend, compile_module
+from fx_fuser.options import Options
+
+aten = torch.ops.aten
+
+
+def large_saved(function, *inputs):
+    """The saved tensors with at least a quarter of the first input's elements."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        result = torch.compile(function, backend=backend, fullgraph=True)(*inputs)
+    return result, [t for t in saved if 4 * t.numel() >= inputs[0].numel()]
+
+
+def assert_gradients_match(result, function, inputs):
+    leaves, seed = [x for x in inputs if x.requires_grad], torch.randn_like(result)
+    expected = torch.autograd.grad(function(*inputs), leaves, seed)
+    torch.testing.assert_close(torch.autograd.grad(result, leaves, seed), expected, rtol=1e-4, atol=1e-4)
+
+
+def batch_norm_relu(x, weight, bias):
+    return F.batch_norm(x, None, None, weight, bias, training=True).relu()
+
+
+def tensors(device, *shapes, dtype=torch.float32):
+    return [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+
+
+def test_batch_norm_and_relu_save_only_their_input(device):
+    inputs = tensors(device, (4, 8, 6, 6), (8,), (8,))
+    result, saved = large_saved(batch_norm_relu, *inputs)
+    assert [t.data_ptr() for t in saved] == [inputs[0].data_ptr()]
+    assert_gradients_match(result, batch_norm_relu, inputs)
+
+
+def test_a_relu_after_a_matmul_saves_its_result_and_not_its_input_too(device):
+    x, weight = tensors(device, (64, 8), (8, 8))
+    result, saved = large_saved(lambda x, weight: (x @ weight).relu(), x, weight)
+    assert {t.data_ptr() for t in saved} == {x.data_ptr(), result.data_ptr()}
+
+
+def test_a_relu_that_a_convolution_saves_is_not_read_for_its_mask(device):
+    graphs = {}
+    compiled = torch.compile(
+        lambda x, weight, bias, kernel: F.conv2d(batch_norm_relu(x, weight, bias), kernel),
+        backend=lambda gm, inputs: compile_module(gm, inputs, Options(), graphs.__setitem__),
+    )
+    compiled(*tensors(device, (4, 8, 6, 6), (8,), (8,), (8, 8, 1, 1))).sum().backward()
+    (relu,) = (step for step in graphs["backward"].steps if getattr(step, "name", "") == "relu")
+    assert [user.target for user in relu.users] == [aten.convolution_backward.default]
+
+
+def test_cross_entropy_saves_only_the_narrow_logits(device):
+    (logits,) = tensors(device, (16, 100), dtype=torch.bfloat16)
+    targets = torch.randint(100, (16,), device=device)
+    _, saved = large_saved(lambda x, targets: F.cross_entropy(x.float(), targets), logits, targets)
+    assert [t.data_ptr() for t in saved] == [logits.data_ptr()]
+
+
+def test_dropout_add_and_layer_norm_save_one_narrow_activation(device):
+    def function(x, skip, bias, weight):
+        return F.layer_norm(F.dropout(x + bias, 0.1) + skip, (64,), weight)
+
+    _, saved = large_saved(function, *tensors(device, (32, 64), (32, 64), (64,), (64,), dtype=torch.bfloat16))
+    assert [t.dtype for t in saved] == [torch.bfloat16]
+
+
+def test_cheap_ops_that_functorch_does_not_list_are_computed_again(device):
+    def function(x):
+        return F.pad(x.t().flip(0), (1, 1)).tril().sin() + x.cos().sum()
+
+    inputs = tensors(device, (16, 16))
+    result, saved = large_saved(function, *inputs)
+    assert [t.data_ptr() for t in saved] == [inputs[0].data_ptr()]
+    assert_gradients_match(result, function, inputs)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(12, torch.uint8), (140, torch.int16)])
+def test_a_max_pool_saves_narrow_indices(width, dtype, device):
+    def function(x):
+        return F.max_pool2d(x, 3, stride=2, padding=1)
+
+    inputs = tensors(device, (2, 3, 9, width))
+    result, saved = large_saved(function, *inputs)
+    assert [t.dtype for t in saved if not t.is_floating_point()] == [dtype]
+    assert_gradients_match(result, function, inputs)

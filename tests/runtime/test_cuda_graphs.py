@@ -1,0 +1,138 @@
+"""Which graphs may be recorded, and on a GPU, that replays do what the graphs do."""
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as F
+
+from fx_fuser.backend import backend
+from fx_fuser.runtime import cuda_graphs
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
+STEPS = 5  # one to warm up and one to record; the recording is replayed at once
+
+
+def refusal(function, *shapes_and_devices):
+    with torch._subclasses.FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv()):
+        inputs = [torch.empty(shape, device=device) for shape, device in shapes_and_devices]
+        return cuda_graphs.refusal(make_fx(function)(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("function", "second", "reason"),
+    [
+        (lambda x, y: torch.ops.aten.copy_(x, x @ y), ((4, 4), "cuda"), None),
+        (lambda x, y: x * torch.scalar_tensor(2.0) + y, ((4, 4), "cuda"), None),
+        (lambda x, y: x * y, ((), "cpu"), "is not on the GPU"),
+        (lambda x, y: x * torch.rand(()) + y, ((), "cuda"), "is not on the GPU"),
+        (lambda x, y: torch.ops.aten.nonzero(x) + y, ((), "cuda"), "depends on data"),
+    ],
+)
+def test_only_graphs_that_leave_nothing_to_the_host_are_recorded(function, second, reason):
+    found = refusal(function, ((4, 4), "cuda"), second)
+    assert found is None if reason is None else reason in found
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(id(graph)) or replay(graph))
+    return seen
+
+
+def recorded(function):
+    return torch.compile(function, backend=backend, mode="reduce-overhead", fullgraph=True)
+
+
+def network():
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Linear(32, 64), nn.BatchNorm1d(64), nn.GELU(), nn.Linear(64, 8)).cuda()
+
+
+@needs_gpu
+@torch.no_grad()
+def test_inference_is_replayed_on_new_inputs_and_sizes(replays):
+    model = network().eval()
+    compiled = recorded(model)
+    for rows in [5, 9] * STEPS:
+        x = torch.randn(rows, 32, device="cuda")
+        torch._dynamo.mark_dynamic(x, 0)
+        torch.testing.assert_close(compiled(x), model(x))
+    assert (len(set(replays)), len(replays)) == (2, 2 * (STEPS - 1))
+
+
+@needs_gpu
+def test_training_follows_eager(replays):
+    models = network(), network()
+    runs = [(run, torch.optim.SGD(run.parameters(), 0.1)) for run in (recorded(models[0]), models[1])]
+    for _ in range(STEPS):
+        x = torch.randn(16, 32, device="cuda")
+        for run, optimizer in runs:
+            optimizer.zero_grad()
+            run(x).square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), rtol=1e-4, atol=1e-4)
+    assert (len(set(replays)), len(replays)) == (2, 2 * (STEPS - 1))
+
+
+@needs_gpu
+def test_each_replay_has_a_new_mask_that_its_backward_shares(replays):
+    compiled, masks = recorded(lambda x: F.dropout(x * 1.5, 0.5)), set()
+    for _ in range(STEPS):
+        x = torch.ones(512, device="cuda", requires_grad=True)
+        y = compiled(x)
+        values = y.tolist()
+        assert torch.autograd.grad(y.sum(), x)[0].tolist() == values
+        masks.add(tuple(values))
+    assert (len(masks), len(replays)) == (STEPS, 2 * (STEPS - 1))
+
+
+@needs_gpu
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_cache_is_written_in_place(marked, replays):
+    def step(cache, position, row):
+        cache.index_copy_(0, position, row)
+        return cache.sum(0)
+
+    compiled, expected = recorded(step), torch.zeros(STEPS, 64, device="cuda")
+    cache = expected.clone()
+    if marked:
+        torch._dynamo.mark_static_address(cache)
+    for position in torch.arange(STEPS, device="cuda")[:, None]:
+        row = torch.randn(1, 64, device="cuda")
+        torch.testing.assert_close(compiled(cache, position, row), step(expected, position, row))
+    assert torch.equal(cache, expected)
+    assert (len(set(replays)), len(replays)) == (1, STEPS - 1)
+
+
+@needs_gpu
+def test_a_mutated_input_may_move_or_be_misaligned(replays, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_MOST_RECORDINGS", 3)
+    compiled, storage = recorded(lambda x: x.add_(1) * 2), torch.zeros(8, 64, device="cuda")
+    for start in [0, 0, 0, 1, 4, 8, 12, 16]:
+        before = storage.clone()
+        result = compiled(storage[0, start : start + 32])
+        before[0, start : start + 32] += 1
+        assert torch.equal(storage, before)
+        assert torch.equal(result, before[0, start : start + 32] * 2)
+    assert len(set(replays)) == 3
+
+
+@needs_gpu
+def test_a_cpu_scalar_that_changes_is_not_frozen(replays):
+    compiled, x = recorded(lambda x, scale: x * scale), torch.ones(8, device="cuda")
+    assert [compiled(x, torch.tensor(float(step)))[0].item() for step in range(STEPS)] == list(range(STEPS))
+    assert not replays
+
+
+@needs_gpu
+def test_it_runs_inside_the_callers_own_capture():
+    compiled, x = recorded(lambda x: x.sin() + 1), torch.zeros(8, device="cuda")
+    compiled(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = compiled(x)
+    x.fill_(2)
+    graph.replay()
+    torch.testing.assert_close(y, x.sin() + 1)
