@@ -55,7 +55,10 @@ def main():
     parts = []
     for name in options.only or builders:
         for problem in problems_of(builders[name](Inputs())):
-            parts.append((name, problem, {schedule: trial(problem, schedule) for schedule in proposals(problem)}))
+            schedules = list(dict.fromkeys(proposals(problem)))
+            rivals = [schedule for schedule in schedules if schedule.scheduler == schedules[0].scheduler]
+            others = [schedule for schedule in schedules if schedule not in rivals][:1]
+            parts.append((name, problem, {schedule: trial(problem, schedule) for schedule in rivals + others}))
     kernels = [launch.kernel for *_, trials in parts for launches in trials.values() for launch in launches]
     launchers = dict(zip((k.name for k in kernels), toolchain.build(kernels, parts[0][1].target), strict=True))
     for name, problem, trials in parts:

@@ -19,6 +19,8 @@ from fx_fuser.target import Target
 
 Chooser = Callable[[Problem], Schedule]
 
+_SHAREABLE_BLOCKS = (64, 128, 256)
+
 
 @dataclass(frozen=True, slots=True)
 class Program:
@@ -42,7 +44,10 @@ def compile_fusion(
     walked_backwards: dict[Buffer, bool] = {}
     for wave in waves:
         problems = [Problem(part, target, facts) for part in wave]
-        schedules = [_against_last_walk(problem, choose(problem), walked_backwards) for problem in problems]
+        schedules = [
+            _against_last_walk(problem, schedule, walked_backwards)
+            for problem, schedule in zip(problems, _choose_together(problems, choose), strict=True)
+        ]
         for problem, schedule in zip(problems, schedules, strict=True):
             walked_backwards |= dict.fromkeys(_streamed_buffers(problem), schedule.backwards)
         launches += launch_wave(problems, schedules, numbers, labels or {})
@@ -63,6 +68,14 @@ def launch_wave(
         launches += assemble(bodies, labels, problems[0].facts)
         problems, schedules = finishes, [default_schedule(finish) for finish in finishes]
     return launches
+
+
+def _choose_together(problems: Sequence[Problem], choose: Chooser) -> list[Schedule]:
+    """A pointwise part runs about as well in blocks of any size, so it takes that of a reduction beside it."""
+    chosen = {place: choose(problem) for place, problem in enumerate(problems) if problem.part.reductions}
+    sizes = (schedule.threads for schedule in chosen.values() if schedule.threads in _SHAREABLE_BLOCKS)
+    threads = next(sizes, None)
+    return [chosen.get(place) or choose(replace(p, block_threads=threads)) for place, p in enumerate(problems)]
 
 
 def _streamed_buffers(problem: Problem) -> list[Buffer]:

@@ -6,6 +6,7 @@ import struct
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from string import Template
 
 from fx_fuser.codegen.kernel import Kernel
 from fx_fuser.codegen.lower import Body
@@ -19,7 +20,46 @@ _PARAMETER_BYTES = 3800  # CUDA allows 4 KB
 _MAX_BODIES = 12  # distinct ones in a kernel, so that the cores share the compiling
 _LIGHT_SHARED_BYTES = 8 << 10  # more than this costs the other parts occupancy
 _NAME_OPS = 4
-_UNSPOKEN = {"to_copy", "convert_element_type", "clone", "getitem"}
+_UNSPOKEN = re.compile(
+    r".*(copy|convert_element_type|clone|getitem|view|expand|permute|transpose|squeeze|slice|split).*|t"
+)
+_WIDTH = 112
+
+# `$name` and `$parts` hold a digest of all the rest.
+_KERNEL = """namespace fxf {{
+
+{preamble}extern "C" __global__ void __launch_bounds__({bounds}) $name(
+{parameters}) {{
+  await_predecessor();
+  const int block = block_index();
+{code}
+}}
+
+}}  // namespace fxf
+"""
+_PART = """struct Arguments{number} {{
+{fields}
+}};
+
+{comment}FXF_DEVICE void part{number}(const Arguments{number}& arguments, const int block) {{
+  const auto [{names}] = arguments;
+{code}
+}}
+
+"""
+_CASE = """  if (table{number}.holds(block)) {{
+    const int i = table{number}.find(block);
+    return $parts::part{number}(table{number}.arguments[i], block - table{number}.bounds[i]);
+  }}"""
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    preamble: str
+    parameters: list[str]
+    code: str
+    signature: str
+    arguments: list[Source]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +83,10 @@ def _groups(bodies: Sequence[Body], facts: Facts) -> Iterator[list[Body]]:
         alone = body.cluster > 1 or body.schedule.scheduler == "inner_outer"
         kinds.setdefault(place if alone else (body.schedule.threads, greedy), []).append(body)
     for kind in kinds.values():
-        by_text: dict[str, list[Body]] = {}
-        # The blocks that run longest go first.
-        for body in sorted(kind, key=lambda body: not body.part.reductions):
-            by_text.setdefault(_identity(body), []).append(body)
         group: list[Body] = []
         size = distinct = 0
-        for twins in by_text.values():
+        # The blocks that run longest go first.
+        for twins in _twins(sorted(kind, key=lambda body: not body.part.reductions)):
             distinct += 1
             for body in twins:
                 needed = struct.calcsize(_format(body)) + 8
@@ -61,8 +98,12 @@ def _groups(bodies: Sequence[Body], facts: Facts) -> Iterator[list[Body]]:
         yield group
 
 
-def _identity(body: Body) -> str:
-    return f"{', '.join(map(str, body.parameters))}\n{body.text}"
+def _twins(bodies: Sequence[Body]) -> list[list[Body]]:
+    """The bodies, with those of the same code together."""
+    by_code: dict[tuple[str, ...], list[Body]] = {}
+    for body in bodies:
+        by_code.setdefault((body.text, *map(str, body.parameters)), []).append(body)
+    return list(by_code.values())
 
 
 def _format(body: Body) -> str:
@@ -70,72 +111,78 @@ def _format(body: Body) -> str:
 
 
 def _launch(bodies: Sequence[Body], labels: Mapping[Node, str]) -> Launch:
-    if len(bodies) == 1:
-        (body,) = bodies
-        functions, parameters, code = "", [str(parameter) for parameter in body.parameters], body.text
-        signature = "".join(parameter.format for parameter in body.parameters)
-        arguments = [parameter.source for parameter in body.parameters]
-        comment = _comment(body, labels)
-    else:
-        functions, parameters, code, signature, arguments = _dispatch(bodies, labels)
-        comment = f"// {len(bodies)} independent parts, each in its own range of blocks.\n"
-
+    entry = _single(bodies[0], labels) if len(bodies) == 1 else _dispatch(bodies, labels)
     threads, occupancy = bodies[0].schedule.threads, min(body.schedule.occupancy for body in bodies)
-    bounds = f"{threads}, {occupancy}" if occupancy else f"{threads}"
-    declared = textwrap.fill("\0".join(p.replace(" ", "\1") for p in parameters).replace("\0", ", "), 112)
-    declared = textwrap.indent(declared.replace("\1", " "), "    ")
-    before = f'namespace fxf {{\n\n{functions}{comment}extern "C" __global__ void __launch_bounds__({bounds}) '
-    after = f"(\n{declared}) {{\n  await_predecessor();\n  const int block = block_index();\n{code}\n}}\n\n}}  // namespace fxf\n"
-    name = _name(bodies, labels, before + after)
+    template = Template(
+        _KERNEL.format(
+            preamble=entry.preamble,
+            bounds=f"{threads}, {occupancy}" if occupancy else threads,
+            parameters=_wrapped(entry.parameters),
+            code=entry.code,
+        )
+    )
+    digest = hashlib.sha256(template.template.encode()).hexdigest()[:12]
+    name = f"{_title(bodies, labels)}_{digest}"
+    source = template.substitute(name=name, parts=f"parts_{digest}")
     shared_bytes = max(body.shared_bytes for body in bodies)
-    kernel = Kernel(name, before + name + after, signature, threads, shared_bytes, bodies[0].cluster)
-    return Launch(kernel, ix.total(body.schedule.blocks for body in bodies), tuple(arguments), tuple(bodies))
+    kernel = Kernel(name, source, entry.signature, threads, shared_bytes, bodies[0].cluster)
+    return Launch(kernel, ix.total(body.schedule.blocks for body in bodies), tuple(entry.arguments), tuple(bodies))
 
 
-def _dispatch(bodies: Sequence[Body], labels: Mapping[Node, str]) -> tuple[str, list[str], str, str, list[Source]]:
+def _single(body: Body, labels: Mapping[Node, str]) -> _Entry:
+    signature = "".join(parameter.format for parameter in body.parameters)
+    sources = [parameter.source for parameter in body.parameters]
+    return _Entry(_comment(body, labels), list(map(str, body.parameters)), body.text, signature, sources)
+
+
+def _dispatch(bodies: Sequence[Body], labels: Mapping[Node, str]) -> _Entry:
     """A function for each distinct body, and a kernel that finds each block's part in a table of arguments."""
-    by_text: dict[str, list[Body]] = {}
-    for body in bodies:
-        by_text.setdefault(_identity(body), []).append(body)
-    functions, parameters, code, signature = "", [], [], ""
+    functions, parameters, cases, signature = "", [], [], ""
     arguments: list[Source] = []
     end: Index = 0
-    for number, twins in enumerate(by_text.values()):
-        first, table = twins[0], f"parts{number}"
-        fields = "".join(f"  {parameter};\n" for parameter in first.parameters)
-        unpack = f"  const auto [{', '.join(parameter.name for parameter in first.parameters)}] = arguments;\n"
-        functions += f"struct Arguments{number} {{\n{fields}}};\n\n{_comment(first, labels)}"
-        functions += f"FXF_DEVICE void part{number}(const Arguments{number}& arguments, const int block) {{\n"
-        functions += f"{unpack}{first.text}\n}}\n\n"
-        parameters.append(f"const __grid_constant__ Parts<Arguments{number}, {len(twins)}> {table}")
-        code += [
-            f"  if ({table}.holds(block)) {{",
-            f"    const int i = {table}.find(block);",
-            f"    return part{number}({table}.arguments[i], block - {table}.bounds[i]);",
-            "  }",
-        ]
+    for number, twins in enumerate(_twins(bodies)):
+        first = twins[0]
+        functions += _PART.format(
+            number=number,
+            fields="\n".join(f"  {parameter};" for parameter in first.parameters),
+            comment=_comment(first, labels),
+            names=", ".join(parameter.name for parameter in first.parameters),
+            code=first.text,
+        )
+        parameters.append(f"const __grid_constant__ Parts<$parts::Arguments{number}, {len(twins)}> table{number}")
+        cases.append(_CASE.format(number=number))
         signature += _format(first) * len(twins) + "i" * (len(twins) + 1) + "0P"
         arguments += [parameter.source for body in twins for parameter in body.parameters]
         arguments.append(Size(end))
         for body in twins:
             end += body.schedule.blocks
             arguments.append(Size(end))
-    return functions, parameters, "\n".join(code), signature, arguments
+    comment = f"// {len(bodies)} independent parts, each in its own range of blocks.\n"
+    preamble = f"namespace $parts {{\n\n{functions}}}  // namespace $parts\n\n{comment}"
+    return _Entry(preamble, parameters, "\n".join(cases), signature, arguments)
+
+
+def _wrapped(parameters: Sequence[str]) -> str:
+    lines = ["   "]
+    for parameter in parameters:
+        if len(lines[-1]) + len(parameter) > _WIDTH:
+            lines.append("   ")
+        lines[-1] += f" {parameter},"
+    return "\n".join(lines).removesuffix(",")
 
 
 def _ops(bodies: Sequence[Body], labels: Mapping[Node, str]) -> list[str]:
-    """The user's ops, reduced to what is safe in a name or a comment."""
-    found = (labels[node] for body in bodies for node in body.part.origins if node in labels)
+    """The user's ops in their order, reduced to what is safe in a name or a comment."""
+    computed = {node for body in bodies for node in body.part.origins}
+    found = (label for node, label in labels.items() if node in computed)
     return list(dict.fromkeys(re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_") for label in found))
 
 
 def _comment(body: Body, labels: Mapping[Node, str]) -> str:
-    ops = textwrap.fill(f"Computes: {', '.join(_ops([body], labels)) or 'a copy'}", 112, subsequent_indent="  ")
+    ops = textwrap.fill(f"Computes: {', '.join(_ops([body], labels)) or 'a copy'}", _WIDTH, subsequent_indent="  ")
     return textwrap.indent(f"{ops}\nSchedule: {body.schedule}", "// ") + "\n"
 
 
-def _name(bodies: Sequence[Body], labels: Mapping[Node, str], text: str) -> str:
-    ops = [op.removeprefix("native_") for op in _ops(bodies, labels) if op not in _UNSPOKEN] or ["copy"]
-    return (
-        "_".join(["fused", *ops[-_NAME_OPS:]])[:72].rstrip("_") + "_" + hashlib.sha256(text.encode()).hexdigest()[:12]
-    )
+def _title(bodies: Sequence[Body], labels: Mapping[Node, str]) -> str:
+    ops = [op.removeprefix("native_") for op in _ops(bodies, labels) if not _UNSPOKEN.fullmatch(op)] or ["copy"]
+    return "_".join(["fused", *ops[:_NAME_OPS]])[:72].rstrip("_")

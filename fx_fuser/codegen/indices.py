@@ -33,6 +33,7 @@ def _magnitudes(index: Index) -> Iterator[Index | None]:
 class IndexPrinter:
     def __init__(self, c_type: str, parameters: Parameters, lookup: Callable[[Checked], str]) -> None:
         self.type = c_type
+        self.aliases: dict[Index, str] = {}  # expressions that have a variable of their own
         self._parameters, self._lookup = parameters, lookup
 
     def __call__(self, index: Index) -> str:
@@ -55,15 +56,17 @@ class IndexPrinter:
             for sign in (1, -1)
         )
         if ix.is_size(above) and not ix.is_size(below):
-            return f"{self._operand(below, loose=True)} < {self(above + 1)}"
-        return f"{self._operand(above, loose=True)} >= {self._operand(below, loose=True)}"
+            return f"{self.operand(below, loose=True)} < {self(above + 1)}"
+        return f"{self.operand(above, loose=True)} >= {self.operand(below, loose=True)}"
 
-    def _operand(self, index: Index, loose: bool = False) -> str:
+    def operand(self, index: Index, loose: bool = False) -> str:
         text = self(index)
         tight = " " not in text or (loose and "&" not in text and ">>" not in text)
         return text if tight else f"({text})"
 
     def _atom(self, atom: Atom, bare: bool) -> str:
+        if atom.expr in self.aliases:
+            return self.aliases[atom.expr]
         if ix.is_size(atom.expr):
             return self(atom.expr)
         if isinstance(atom, Symbol):
@@ -73,10 +76,10 @@ class IndexPrinter:
             return f"{'least' if op == 'min' else 'greatest'}<{self.type}>({self(left)}, {self(right)})"
         if ix.at_most(0, left):
             quick = self.type == "int" and not isinstance(right, int) and ix.is_size(right)
-            divisor = self._parameters.name(Divisor(right)) if quick else self._operand(right)
-            text = f"{self._operand(left)} {op[0]} {divisor}"
+            divisor = self._parameters.name(Divisor(right)) if quick else self.operand(right)
+            text = f"{self.operand(left)} {op[0]} {divisor}"
         elif isinstance(right, int) and right.bit_count() == 1:
-            text = f"{self._operand(left)} " + (f"& {right - 1}" if op == "%" else f">> {right.bit_length() - 1}")
+            text = f"{self.operand(left)} " + (f"& {right - 1}" if op == "%" else f">> {right.bit_length() - 1}")
         else:
             return f"{'modulo' if op == '%' else 'divide_down'}<{self.type}>({self(left)}, {self(right)})"
         return text if bare else f"({text})"

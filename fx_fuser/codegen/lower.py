@@ -14,21 +14,25 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+import torch
+
 from fx_fuser.codegen.indices import index_type
-from fx_fuser.codegen.memory import Memory, Writer, load_runs, nest, pack_type
+from fx_fuser.codegen.memory import Memory, Writer, load_runs, nest
 from fx_fuser.codegen.parameters import Parameter, Parameters, register_type
-from fx_fuser.codegen.statements import Scopes, render
+from fx_fuser.codegen.residence import Residence
+from fx_fuser.codegen.statements import Scopes, prune, render
 from fx_fuser.codegen.teams import Team
 from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.graph import postorder
 from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.layout import unflatten
 from fx_fuser.plan.part import Part
-from fx_fuser.plan.scalars import TRUE, Accumulate, Load, Prefix, Scalar, Store
+from fx_fuser.plan.scalars import Accumulate, Apply, Prefix, Scalar, Store
 from fx_fuser.schedule.schedule import Schedule
-from fx_fuser.schedule.tile import Run, Tile, cursors_of
+from fx_fuser.schedule.tile import Tile, cursors_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,7 @@ class _Lowering:
         cursors = cursors_of(schedule.tilings, schedule.names)
         self.walks = [Walk(cursor, self.values, schedule.backwards) for cursor in cursors]
         self.tile = Tile(part, cursors)
+        self.residence = Residence(part, schedule, self.tile, self.walks, self.memory, self.values)
 
         # Where there are two sets of reduced axes, a row is the inner one.
         by_depth = sorted(part.reduced, key=lambda over: schedule.tilings[-1].within(over))
@@ -77,7 +82,12 @@ class _Lowering:
             column_team.declare(state)
         with ExitStack() as loops:
             for walk in team.kept:
+                ahead = self.schedule.double_buffer and walk.tiling.loops
+                if ahead:
+                    self.residence.start_fetching_ahead(walk)
                 loops.enter_context(walk.steps())
+                if ahead:
+                    self.residence.advance(walk)
                 if self.schedule.prefetch and walk.tiling.loops:
                     self.memory.ahead = walk
             self._passes(per_point, carried)
@@ -85,8 +95,7 @@ class _Lowering:
         self.memory.ahead = None
         column_team.combine(carried, for_all=False)
         self._sweep(self.tile, column_team.kept, at_end, guards=column_team.leads)
-        if team.blocks > 1:
-            self.scopes.emit("sync_cluster();  // the other blocks may still be reading this one's shared memory")
+        prune(self.scopes.root)
         text = "\n".join(render(self.scopes.root.body))
         return Body(part, self.schedule, text, self.values.parameters.in_order(), self.memory.shared_bytes, team.blocks)
 
@@ -102,12 +111,12 @@ class _Lowering:
             ("block", [w.block for w in by_block], [w.tiling.block_count for w in by_block]),
             ("thread", [w.thread for w in self.walks], [w.tiling.threads for w in self.walks]),
         )
-        self.scopes.emit("const int thread = thread_index();")
+        self.scopes.let("int", "thread", "thread_index()")
         for name, digits, counts in numbers:
             whole = ix.axis_symbol(name, ix.product(counts)).expr
             for digit, value in zip(digits, unflatten(whole, counts), strict=True):
                 if digit:
-                    self.scopes.emit(f"const {index.type} {digit} = {index(value)};")
+                    self.scopes.let(index.type, digit, index(value))
                     self.scopes.root.binds |= ix.symbols(digit)
         for walk in self.walks:
             if not walk.tiling.loops and not walk.cursor.head:
@@ -116,20 +125,20 @@ class _Lowering:
     def _passes(self, stores: Sequence[Store], carried: Sequence[Accumulate]) -> None:
         team = self.row_team
         for walk in self.walks:
-            if not walk.tiling.loops and walk.cursor.head:
-                walk.open()  # where its vectors start depends on the row
+            if walk.cursor.head:
+                walk.peel()
         states = [state for state in self.part.reductions if state not in carried]
         last = max([1, *(state.stage for state in (*states, *carried)), *(store.stage + 1 for store in stores)])
         self.scans = {prefix: team.start_scan(prefix) for prefix in self.part.find(Prefix)}
-        resident = self._keep_rows() if last > 1 else []
+        if last > 1:
+            self.residence.load_row(self.row_axes)
         lap = ix.total(walk.step for walk in team.kept)
         for number in range(1, last + 1):
             finishing = [state for state in states if state.stage == number]
             if last > 1:
                 self.scopes.emit("")
                 self.scopes.emit(f"// Pass {number} of {last}")
-            if number > 1 and self.schedule.recompute:
-                self.memory.pin(resident)
+            self.residence.begin_pass(number)
             for state in finishing:
                 team.declare(state)
             if number == last:
@@ -137,33 +146,8 @@ class _Lowering:
             else:
                 self._pass((), finishing)
             team.combine(finishing, for_all=number < last, lap=lap)
-
-    def _keep_rows(self) -> list[Run]:
-        """Read the rows once, into registers or into shared memory. Returns the runs that are in registers."""
-        loads = [load for load in self.part.find(Load) if self.part.covers(load) and load.stage == 0]
-        if not any(walk.tiling.loops for walk in self.row_team.reduced):
-            rounds = load_runs(loads, self.tile)
-            self.memory.fetch(rounds, self.tile, self.walks)
-            return [run for runs in rounds for run in runs]
-        if self.schedule.staged:
-            self._stage([self.tile.place[load][0] for load in loads])
-        return []
-
-    def _stage(self, runs: Sequence[Run]) -> None:
-        """A thread reads back only what it copied itself, so no barrier is needed."""
-        walk, threads = self.walks[-1], self.schedule.threads
-        assert walk.tiling.steps is not None
-        plain = [run for run in dict.fromkeys(runs) if run.lane and run.operands == (TRUE,)]
-        place = (walk.step * walk.tiling.unroll + walk.copy) * threads + ix.axis_symbol("thread", threads).expr
-        for run in plain:
-            count, size = walk.tiling.steps * walk.tiling.unroll * threads, run.length * run.buffer.dtype.itemsize
-            row = self.memory.allocate_shared("staged", pack_type(run), count, -(-size // 4) * 4)
-            self.memory.staged[run] = f"&{row}[{self.values.index(place)}]"
-        with walk.steps(), walk.copies():
-            for run in plain:
-                source = self.memory.address(run, self.tile)
-                self.scopes.emit(f"copy_async<{run.length}, {run.width}>({self.memory.staged[run]}, {source});")
-        self.scopes.emit("wait_for_copies();")
+            if team.blocks > 1 and number == max(state.stage for state in states):
+                self.scopes.emit("sync_cluster();  // no block may exit while another reads its shared memory")
 
     def _pass(self, stores: Sequence[Store], states: Sequence[Accumulate]) -> None:
         *others, inner = self.walks
@@ -192,6 +176,7 @@ class _Lowering:
             return
         self.memory.fetch(load_runs(_roots(stores, states), tile), tile, walks)
         with nest(copies=walks):
+            self._divide_together(_roots(stores, states), tile, walks)
             writer = Writer(self.memory, self.values, stores, tile, walks)
             batches = {state: self._declare_batch(state, walks) for state in states}
             with nest(lanes=walks):
@@ -207,12 +192,34 @@ class _Lowering:
                             self.scopes.emit(f"{batch}[{slot}] = {elements[0]};")
                         else:
                             self._take_in(state, elements, walks)
+                self.residence.keep_values(tile)
                 writer.gather()
             for state, batch in batches.items():
                 if batch:
                     self._take_in(state, [batch], walks)
             if stores:
                 writer.write([*(walk.live for walk in walks if walk.live), *guards])
+
+    def _divide_together(self, roots: Sequence[Scalar], tile: Tile, walks: Sequence[Walk]) -> None:
+        """Where a vector's lanes divide by one number, they share its reciprocal and one test for the hard cases."""
+        vectors = [walk for walk in walks if walk.tiling.vector >= 4]
+        if len(vectors) != 1 or self.scans or any(walk.cursor.lane for walk in walks if walk not in vectors):
+            return
+        lane = vectors[0].cursor.lane
+
+        def pending(scalar: Scalar) -> tuple[Scalar, ...]:
+            return scalar.operands if lane in tile.needs[scalar] and not self.scopes.find((tile, scalar)) else ()
+
+        for scalar in postorder(roots, lambda scalar: () if isinstance(scalar, Accumulate) else pending(scalar)):
+            if isinstance(scalar, Apply) and scalar.op.name == "div" and scalar.dtype == torch.float32:
+                numerator, denominator = scalar.operands
+                if pending(scalar) and lane not in tile.needs[denominator]:
+                    name = self.values.fresh("div")
+                    self.scopes.emit(f"float {name}[{vectors[0].tiling.vector}];")
+                    with nest(lanes=vectors):
+                        self.scopes.emit(f"{name}[{lane}] = {self.values.of(numerator, tile)};")
+                    self.scopes.emit(f"divide_all({name}, {self.values.of(denominator, tile)});")
+                    self.scopes.current.names[tile, scalar] = f"{name}[{lane}]"
 
     def _declare_batch(self, state: Accumulate, walks: Sequence[Walk]) -> str | None:
         vectors = [walk for walk in walks if walk.cursor.lane]

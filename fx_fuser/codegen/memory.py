@@ -9,7 +9,7 @@ from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import C_NAMES, is_narrow_float
-from fx_fuser.ir.index import Index
+from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.plan import scalars as sc
 from fx_fuser.plan.scalars import Load, Scalar, Store
 from fx_fuser.schedule.tile import Run, Tile
@@ -33,6 +33,12 @@ def entries(copies: Iterable[Walk], lanes: Iterable[Walk]) -> Iterator[None]:
             stack.enter_context(walk.copies(positioned=False))
         with nest(lanes=lanes):
             yield
+
+
+def counters(needs: frozenset[Symbol], walks: Sequence[Walk]) -> tuple[list[Walk], list[Walk]]:
+    """The walks along whose unrolled copies a value varies, and those along whose lanes it does."""
+    copies = [walk for walk in walks if walk.tiling.unroll > 1 and walk.cursor.slot in needs]
+    return copies, [walk for walk in walks if walk.cursor.lane in needs]
 
 
 def array_shape(copies: Iterable[Walk], lanes: Iterable[Walk]) -> tuple[str, str]:
@@ -79,8 +85,7 @@ class Memory:
             groups: dict[tuple[int, tuple[Walk, ...], tuple[Walk, ...]], list[Run]] = defaultdict(list)
             for run in runs:
                 if not self._scopes.find(run):
-                    copies = tuple(w for w in walks if w.tiling.unroll > 1 and w.cursor.slot in run.needs)
-                    lanes = tuple(w for w in walks if w.cursor.lane in run.needs)
+                    copies, lanes = map(tuple, counters(run.needs, walks))
                     inner = {w.cursor.slot for w in copies} | {w.cursor.lane for w in lanes}
                     depth = self._scopes.depth_of((run.needs - inner) | {w.opened for w in copies})
                     groups[depth, copies, lanes].append(run)
@@ -100,25 +105,29 @@ class Memory:
             self._values.of(operand, tile)
         return f"&{self._values.parameters.name(run.buffer)}[{self._values.index(run.start + shift)}]"
 
-    def _fetch_group(self, runs: Sequence[Run], tile: Tile, copies: Sequence[Walk], lanes: Sequence[Walk]) -> None:
+    def declare(self, run: Run, copies: Sequence[Walk], lanes: Sequence[Walk]) -> str:
+        """Make registers for a run, and return what to assign it to."""
         sizes, subscripts = array_shape(copies, lanes)
-        names = [self._values.fresh(self._values.parameters.name(run.buffer)) for run in runs]
-        for run, name in zip(runs, names, strict=True):
-            self._scopes.current.names[run] = name + subscripts
-            self._packs[run] = name + subscripts, list(copies), list(lanes)
-            if sizes:
-                self._scopes.emit(f"{pack_type(run)} {name}{sizes};")
-        with nest(copies, lanes):
-            for run, name in zip(runs, names, strict=True):
-                source = f"load_shared({self.staged[run]})" if run in self.staged else self._load(run, tile)
-                self._scopes.emit(f"{name + subscripts if sizes else 'auto ' + name} = {source};")
-            for run in runs:
-                self._prefetch(run, tile)
+        name = self._values.fresh(self._values.parameters.name(run.buffer))
+        self._scopes.current.names[run] = name + subscripts
+        self._packs[run] = name + subscripts, list(copies), list(lanes)
+        if sizes:
+            self._scopes.emit(f"{pack_type(run)} {name}{sizes};")
+        return name + subscripts if sizes else f"auto {name}"
 
-    def _load(self, run: Run, tile: Tile) -> str:
+    def load(self, run: Run, tile: Tile) -> str:
         mask = "" if run.operands[0] is sc.TRUE else f", {self._values.of(run.operands[0], tile)}"
         widths = f"{run.length}" if run.width == run.length else f"{run.length}, {run.width}"
         return f"load<{widths}>({self.address(run, tile)}{mask})"
+
+    def _fetch_group(self, runs: Sequence[Run], tile: Tile, copies: Sequence[Walk], lanes: Sequence[Walk]) -> None:
+        targets = [self.declare(run, copies, lanes) for run in runs]
+        with nest(copies, lanes):
+            for run, target in zip(runs, targets, strict=True):
+                source = f"load_shared({self.staged[run]})" if run in self.staged else self.load(run, tile)
+                self._scopes.emit(f"{target} = {source};")
+            for run in runs:
+                self._prefetch(run, tile)
 
     def _prefetch(self, run: Run, tile: Tile) -> None:
         walk = self.ahead
@@ -150,7 +159,7 @@ class Writer:
         """Called inside the lanes."""
         for run, stores in self._members.items():
             for store in stores:
-                value = self._values.of(_written(store), self._tile)
+                value = self._values.of(self._written(store), self._tile)
                 element = self._values.index(self._tile.place[store][1])
                 self._values.scopes.emit(f"{self._arrays[run]}[{element}] = {value};")
 
@@ -164,14 +173,14 @@ class Writer:
                     if reducer := stores[0].combine:
                         self._values.scopes.emit(f"{_ATOMICS[str(reducer.combine)]}({address}, {array}[0]);")
                     else:
-                        rounds = any(_written(store) is not store.value for store in stores)
+                        rounds = any(self._written(store) is not store.value for store in stores)
                         packed = f"{'pack' if rounds else 'repack'}<{C_NAMES[run.buffer.dtype]}>({array})"
                         self._values.scopes.emit(f"store<{run.width}>({address}, {packed});")
 
-
-def _written(store: Store) -> Scalar:
-    """Packing rounds two values in one instruction, so a plain store takes its value from before the rounding."""
-    match store.value:
-        case sc.Convert(bitwise=False, operands=(source,)) if is_narrow_float(store.dtype) and not store.combine:
-            return source if register_type(source.dtype) == "float" else store.value
-    return store.value
+    def _written(self, store: Store) -> Scalar:
+        """Packing rounds two values in one instruction, so a plain store takes its value from before the rounding."""
+        match store.value:
+            case sc.Convert(bitwise=False, operands=(source,)) if is_narrow_float(store.dtype) and not store.combine:
+                if register_type(source.dtype) == "float" and not self._values.scopes.find((self._tile, store.value)):
+                    return source
+        return store.value

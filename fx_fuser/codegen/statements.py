@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,24 +16,58 @@ class Block:
 
     header: str = ""
     pragma: str = ""
-    body: list[Block | str] = field(default_factory=list)
+    body: list[Block | Let | str] = field(default_factory=list)
     binds: set[Symbol] = field(default_factory=set)  # the counters that get their values here
     names: dict[Hashable, str] = field(default_factory=dict)  # what has been computed here
 
 
-def render(statements: Iterable[Block | str], depth: int = 1) -> Iterator[str]:
+@dataclass(frozen=True, slots=True)
+class Let:
+    """A constant whose value has no effects, so that it can be left out if nothing reads it."""
+
+    type: str
+    name: str
+    value: str
+
+
+def prune(block: Block) -> set[str]:
+    """Drop the constants that nothing reads, and return the names that the block needs from outside."""
+    read: set[str] = set()
+    kept: list[Block | Let | str] = []
+    for statement in reversed(block.body):
+        match statement:
+            case Let(name=name) if name not in read:
+                continue
+            case Let(name=name, value=value):
+                read = (read - {name}) | _words(value)
+            case Block():
+                read |= prune(statement)
+            case str():
+                read |= _words(statement)
+        kept.append(statement)
+    block.body = kept[::-1]
+    return read | _words(block.header)
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[A-Za-z_]\w*", text))
+
+
+def render(statements: Iterable[Block | Let | str], depth: int = 1) -> Iterator[str]:
     indent = "  " * depth
     for statement in statements:
         match statement:
             case str():
                 yield indent + statement if statement else ""
+            case Let(type=c_type, name=name, value=value):
+                yield f"{indent}const {c_type} {name} = {value};"
             case Block(header=header, pragma=pragma, body=body):
                 if pragma:
                     yield f"{indent}#pragma {pragma}"
-                if len(body) == 1 and isinstance(body[0], str) and len(indent + header + body[0]) < 110:
+                if header and len(body) == 1 and isinstance(body[0], str) and len(indent + header + body[0]) < 110:
                     yield f"{indent}{header} {body[0]}"
                 else:
-                    yield f"{indent}{header} {{"
+                    yield indent + f"{header} {{".lstrip()
                     yield from render(body, depth + 1)
                     yield f"{indent}}}"
 
@@ -54,6 +89,9 @@ class Scopes:
 
     def emit(self, statement: str) -> None:
         self.current.body.append(statement)
+
+    def let(self, c_type: str, name: object, value: str) -> None:
+        self.current.body.append(Let(c_type, str(name), value))
 
     def find(self, key: Hashable) -> str | None:
         return next((block.names[key] for block in reversed(self._open) if key in block.names), None)

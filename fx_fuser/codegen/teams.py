@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import gcd, prod
 
 from fx_fuser.codegen.memory import Memory, array_shape, entries
-from fx_fuser.codegen.values import Values, state_type
+from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index
@@ -43,7 +43,7 @@ class Team:
         """A thread has a state for each of the kept positions that it holds."""
         name = self._values.fresh(state.reducer.name)
         sizes, subscripts = array_shape(self.kept, self.kept)
-        self._scopes.emit(f"{state_type(state)} {name}{sizes};")
+        self._scopes.emit(f"{self._values.state_type(state)} {name}{sizes};")
         self._scopes.current.names[state] = name + subscripts
 
     def combine(self, states: Sequence[Accumulate], for_all: bool, lap: Index = 0) -> None:
@@ -75,10 +75,12 @@ class Team:
     def start_scan(self, prefix: Prefix) -> str:
         """Declare the carry. Returns the expression, in terms of an element `{}`, for the result up to it."""
         carry = self._values.fresh("carry")
-        self._scopes.emit(f"{state_type(prefix)} {carry};")
+        self._scopes.emit(f"{self._values.state_type(prefix)} {carry};")
         return f"{self._type}::scan({carry}, {{}}, {self._shared_slots(prefix, 1, 0)}).value"
 
     def _shared_slots(self, state: Accumulate | Prefix, sets: int, offset: Index) -> str:
         sizes = [state.reducer.member_dtype(member, state.dtype).itemsize for member in state.reducer.state]
-        name = self._memory.allocate_shared("slots", state_type(state), sets * self._slots, len(sizes) * max(sizes))
+        name = self._memory.allocate_shared(
+            "slots", self._values.state_type(state), sets * self._slots, len(sizes) * max(sizes)
+        )
         return f"{name} + {self._values.index(offset)}" if ix.terms(offset) else name

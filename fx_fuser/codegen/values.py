@@ -39,10 +39,6 @@ def _shortest_float(value: float) -> str:
     return repr(value)
 
 
-def state_type(state: sc.Accumulate | sc.Prefix) -> str:
-    return f"{state.reducer.struct}<{register_type(state.dtype)}>"
-
-
 class Values:
     """Runs and reduction states are the lowering's to make. It leaves how to read them in `scopes`."""
 
@@ -57,17 +53,25 @@ class Values:
 
     def of(self, root: Scalar, tile: Tile) -> str:
         def pending(scalar: Scalar) -> tuple[Scalar, ...]:
-            return () if isinstance(scalar, sc.Load) or self.scopes.find(scalar) else scalar.operands
+            known = self.scopes.find(scalar) or self.scopes.find((tile, scalar))
+            return () if known or isinstance(scalar, sc.Load) else scalar.operands
 
         for scalar in postorder([root], pending):
             if not self.scopes.find(scalar):
                 with self.scopes.hoisted(self.scopes.depth_of(tile.needs[scalar])):
-                    self.scopes.current.names[scalar] = self._define(scalar, tile)
+                    in_array = self.scopes.find((tile, scalar))
+                    self.scopes.current.names[scalar] = in_array or self._define(scalar, tile)
         return self._known(root)
 
     def take_in(self, state: sc.Accumulate, name: str, term: Sequence[str]) -> str:
         """The statement by which a state takes in one term."""
-        return f"{name}.merge({{{', '.join(term)}}});" if state.merges else f"{name}.add({', '.join(term)});"
+        is_element = not state.merges or len(term) == 1 + state.reducer.finds_position
+        return f"{name}.add({', '.join(term)});" if is_element else f"{name}.merge({{{', '.join(term)}}});"
+
+    def state_type(self, state: sc.Accumulate | sc.Prefix) -> str:
+        narrow = isinstance(state, sc.Accumulate) and state.reducer.finds_position and not state.merges
+        positions = f", {self.index.type}" if narrow else ""
+        return f"{state.reducer.struct}<{register_type(state.dtype)}{positions}>"
 
     def _known(self, scalar: Scalar) -> str:
         name = self.scopes.find(scalar)
@@ -107,10 +111,10 @@ class Values:
             case sc.After():
                 return args[0]
             case sc.Member(name=name):
-                return f"{args[0]}.{name}"
+                return f"i64({args[0]}.{name})" if name == "position" else f"{args[0]}.{name}"
             case sc.Accumulate(over=over) if not over:
                 name = self.fresh(scalar.reducer.name)
-                self.scopes.emit(f"{state_type(scalar)} {name};")
+                self.scopes.emit(f"{self.state_type(scalar)} {name};")
                 for term in scalar.terms:
                     self.scopes.emit(self.take_in(scalar, name, [self._known(operand) for operand in term]))
                 return name

@@ -58,7 +58,8 @@ class Walk:
     @cached_property
     def count(self) -> Index:
         """How many whole vectors there are."""
-        return (self.tiling.extent - self.cursor.head) // self.tiling.vector
+        vectors = self.tiling.vectors
+        return ix.axis_symbol(f"{self.name}_count", vectors + 1).expr if self.cursor.head else vectors
 
     @cached_property
     def live(self) -> str | None:
@@ -73,15 +74,31 @@ class Walk:
         """Stands on one of the elements that peeling left over."""
         return Cursor(replace(self.tiling, vector=1), ix.axis_symbol(f"{self.name}_edge", self.tiling.extent), None)
 
-    @property
-    def first(self) -> Index:
-        """The block's first vector in this step."""
-        return (self.step * self.tiling.block_count + self.block) * self.tiling.tile
+    def first(self, step: Index) -> Index:
+        """The block's first vector in a step."""
+        return (step * self.tiling.block_count + self.block) * self.tiling.tile
 
     def open(self) -> None:
         self.values.scopes.current.binds.add(self.opened)
         if self.tiling.unroll == 1:
-            self._bind_slot()
+            self._bind_slot(self.step)
+
+    def peel(self) -> None:
+        """Called once the row is known, on which it depends where the vectors start."""
+        index, scopes, head = self.values.index, self.values.scopes, self.cursor.head
+        name = f"{self.name}_head"
+        scopes.emit(f"const {index.type} {name} = {index(head)};")
+        scopes.emit(f"const {index.type} {self.count} = ({index(self.tiling.extent)} - {name}) / {self.tiling.vector};")
+        index.aliases[head] = name
+        if not self.tiling.loops:
+            self.open()
+
+    @contextmanager
+    def at_step(self, step: Index) -> Iterator[None]:
+        """A block in which the thread stands where it will in another step."""
+        with self.values.scopes.block(""):
+            self._bind_slot(step, clamp=True)
+            yield
 
     @contextmanager
     def steps(self) -> Iterator[None]:
@@ -89,7 +106,7 @@ class Walk:
             yield
             return
         index, step = self.values.index, self.step
-        header = f"for ({index.type} {step} = 0; {index.nonnegative(self.count - 1 - self.first)}; ++{step})"
+        header = f"for ({index.type} {step} = 0; {index.nonnegative(self.count - 1 - self.first(step))}; ++{step})"
         with self.values.scopes.block(header, pragma="unroll 1"):
             self.open()
             yield
@@ -98,7 +115,7 @@ class Walk:
     def copies(self, positioned: bool = True) -> Iterator[None]:
         with self._unrolled(self.copy, self.tiling.unroll):
             if positioned and self.tiling.unroll > 1:
-                self._bind_slot()
+                self._bind_slot(self.step)
             yield
 
     @contextmanager
@@ -114,8 +131,8 @@ class Walk:
         within = ([f"{self.block} == 0"] if self.block else []) + [f"e < {index(self.tiling.extent - body)}"]
         header = f"for ({index.type} e = {self.thread}; {' && '.join(within)}; e += {self.tiling.threads})"
         with scopes.block(header, [self.edge.slot], pragma="unroll 1"):
-            place = f"e < ({index(head)}) ? e : e + {index(body)}" if head else f"e + {index(body)}"
-            scopes.emit(f"const {index.type} {self.edge.slot} = {place};")
+            place = f"e < {index.operand(head)} ? e : e + {index(body)}" if head else f"e + {index(body)}"
+            scopes.let(index.type, self.edge.slot, place)
             yield
 
     def _counter(self, role: str, count: Index) -> Index:
@@ -130,14 +147,13 @@ class Walk:
         with self.values.scopes.block(header, ix.symbols(counter), pragma="unroll"):
             yield
 
-    def _bind_slot(self) -> None:
+    def _bind_slot(self, step: Index, clamp: bool = False) -> None:
         index, scopes = self.values.index, self.values.scopes
         scopes.current.binds.add(self.cursor.slot)
-        if not self.tiling.axes and not self.live:
-            return
-        place, last = self.first + self.copy * self.tiling.threads + self.thread, self.count - 1
+        place, last = self.first(step) + self.copy * self.tiling.threads + self.thread, self.count - 1
         text = index(last - place if self.backwards else place)
-        if self.live:
-            scopes.emit(f"const bool {self.live} = {index.nonnegative(last - place)};")
-            text = f"{self.live} ? {text} : {index(0 if self.backwards else last)}"
-        scopes.emit(f"const {index.type} {self.name} = {text};")
+        if self.live or clamp:
+            live = f"{self.name}_live"
+            scopes.let("bool", live, index.nonnegative(last - place))
+            text = f"{live} ? {text} : {index(0 if self.backwards else last)}"
+        scopes.let(index.type, self.name, text)

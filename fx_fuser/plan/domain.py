@@ -1,7 +1,7 @@
 """Reshaping a part's iteration domain, so that addresses are affine and branches disappear."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, permutations
 
@@ -118,7 +118,7 @@ def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
     """Remove the branches of concats and the axes that are too short to share among threads."""
     if part.scanned or part.scatters:
         return [part]
-    if len(part.reduced) == 1 and _can_unroll(part, extent(part.reduced[0]), SMALL_REDUCTION):
+    if len(part.reduced) == 1 and _can_unroll(part, part.reduced[0], extent(part.reduced[0]), SMALL_REDUCTION):
         for axis in [axis for axis in part.axes if axis in part.reduced[0]]:
             part = unroll(part, axis)
     finished: list[Part] = []
@@ -134,8 +134,9 @@ def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
     return finished
 
 
-def _can_unroll(part: Part, length: Index, most: int) -> bool:
-    return isinstance(length, int) and length <= most and length * len(part.scalars) <= _MAX_UNROLLED_SCALARS
+def _can_unroll(part: Part, axes: Collection[Symbol], copies: Index, most: int) -> bool:
+    copied = sum(not scalar.axes.isdisjoint(axes) for scalar in part.scalars)
+    return isinstance(copies, int) and copies <= most and copies * copied <= _MAX_UNROLLED_SCALARS
 
 
 def _edges(part: Part, axis: Symbol) -> list[Index]:
@@ -154,7 +155,7 @@ def _unroll_equal_pieces(part: Part, axes: Axes) -> Part | None:
         edges = [edge for edge in _edges(part, axis) if isinstance(edge, int)]
         if edges and isinstance(axis.stop, int):
             width = math.gcd(axis.stop, *edges)
-            if _can_unroll(part, axis.stop // width, _MAX_UNROLLED_PIECES):
+            if _can_unroll(part, [axis], axis.stop // width, _MAX_UNROLLED_PIECES):
                 return unroll(part, axis) if width == 1 else unroll(*split(part, axis, width, axes)[:2])
     return None
 
@@ -162,7 +163,7 @@ def _unroll_equal_pieces(part: Part, axes: Axes) -> Part | None:
 def _unroll_short_run(part: Part, facts: Facts) -> Part | None:
     """Interleaved channels become neighbouring accesses of one thread, which vectors can then span."""
     for axis in part.axes if len(part.axes) > 1 else ():
-        short = _can_unroll(part, extent([axis]), _SHORT_RUN)
+        short = _can_unroll(part, [axis], extent([axis]), _SHORT_RUN)
         if short and any(part.covers(access) and steps(access, facts)[axis] == 1 for access in part.accesses):
             return unroll(part, axis)
     return None

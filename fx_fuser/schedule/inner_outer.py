@@ -30,9 +30,9 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     carried = sum(len(s.reducer.state) * max(1, s.dtype.itemsize // 4) for s in part.reductions if s.over == outer)
     # Besides the column states, a thread holds its share of the row twice over: as loaded, and unpacked.
     per_vector = cols.vector * carried + cols.vector * problem.loaded_bytes * 3 // 4
-    for threads, unroll in row_teams(length // cols.vector, 1, max(1, 160 // per_vector))[:3]:
+    for threads, unroll in row_teams(length // cols.vector, 2, max(1, 160 // per_vector))[:3]:
         registers = _SPARE_REGISTERS + unroll * per_vector
-        for block in (512, 256):
+        for block in (256, 512, 128):
             down = max(1, block // threads)
             occupancy = min(_REGISTER_FILE // (registers * down * threads), 1024 // (down * threads))
             scratch = down * threads * unroll * cols.vector * carried * 4
@@ -47,7 +47,14 @@ def propose(problem: Problem) -> Iterator[Schedule]:
             )
             schedule = Schedule("inner_outer", tilings, prefetch=True, occupancy=max(1, occupancy))
             yield schedule
-            yield replace(schedule, prefetch=False)
+            yield replace(schedule, recompute=True)
+            fewer = max(
+                1, _REGISTER_FILE // ((registers + unroll * cols.vector * problem.loaded_bytes // 4) * down * threads)
+            )
+            fewer = min(fewer, schedule.occupancy)
+            tilings = (replace(tilings[0], blocks=min(blocks, problem.target.processors * fewer)), tilings[1])
+            yield Schedule("inner_outer", tilings, double_buffer=True, occupancy=fewer)
+            yield Schedule("inner_outer", tilings, double_buffer=True, recompute=True, occupancy=fewer)
 
 
 def _columns_come_last(part: Part, inner: frozenset[Symbol], outer: frozenset[Symbol]) -> bool:

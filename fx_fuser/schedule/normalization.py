@@ -6,9 +6,9 @@ from math import log2
 
 from fx_fuser.ir.index import Symbol
 from fx_fuser.plan.part import extent
+from fx_fuser.schedule.passes import reused_values
 from fx_fuser.schedule.problem import Problem
-from fx_fuser.schedule.reduction import strip_width
-from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least
+from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, strip_width
 from fx_fuser.target import WARP
 
 _BLOCK = 128  # the least threads in a block
@@ -16,7 +16,7 @@ _BYTES_IN_FLIGHT = 64  # for each thread
 _MAX_REGISTER_BYTES = 160  # of a row, in one thread
 _MAX_REGISTER_ROW = 48 << 10
 _STAGED_BYTES = 72 << 10  # of a row, in one block: three such blocks share a processor and hide each other's waits
-_LIVE_VALUES = 32  # the most elements for which a thread keeps unpacked values from one pass to the next
+_LIVE_VALUES = 64  # the most computed values that a thread keeps from one pass to the next
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
@@ -55,13 +55,18 @@ def _rows_in_registers(
     vector_bytes = max(4, problem.loaded_bytes * cols.vector)
     # With few rows the time is one row's latency, which more threads shorten.
     crowded = rows * vectors * vector_bytes // _BYTES_IN_FLIGHT >= problem.target.resident_threads // 4
-    wanted = min(8, max(1, _BYTES_IN_FLIGHT / vector_bytes)) if crowded else 1
+    kept_values = max(1, sum(map(len, reused_values(problem.part, frozenset(cols.axes)).values())) - 1)
+    wanted = min(8, max(1, _BYTES_IN_FLIGHT / vector_bytes / kept_values)) if crowded else 1
     for threads, unroll in row_teams(vectors, wanted, max(1, min(16, _MAX_REGISTER_BYTES // vector_bytes)))[:4]:
+        # A block should move 8 KB or more, for blocks start only so fast.
+        block = _BLOCK if not crowded or unroll * vector_bytes >= 32 else 2 * _BLOCK
         tilings = (
-            Tiling(kept, threads=max(1, _BLOCK // threads)),
+            Tiling(kept, threads=max(1, block // threads)),
             replace(cols, threads=threads, unroll=unroll, blocks=1),
         )
-        yield Schedule("normalization", tilings, recompute=unroll * cols.vector > _LIVE_VALUES)
+        tight = unroll * cols.vector * kept_values > _LIVE_VALUES
+        yield Schedule("normalization", tilings, recompute=tight)
+        yield Schedule("normalization", tilings, recompute=not tight)
 
 
 def _rows_in_shared_memory(
@@ -70,7 +75,7 @@ def _rows_in_shared_memory(
     target, vector_bytes = problem.target, problem.loaded_bytes * cols.vector
     needed = power_of_two_at_least(-(-vectors * vector_bytes // _STAGED_BYTES))
     busy = power_of_two_at_least(min(target.processors // rows, vectors // 512))
-    for share, threads in ((1, 256), (1, 512), (2, 256), (2, 128), (4, 128)):
+    for share, threads in ((1, 256), (1, 512), (2, 256), (2, 128)):
         blocks = min(target.max_cluster, max(needed * share, busy))
         steps = -(-vectors // (blocks * threads * 2))
         if steps * threads * 2 * vector_bytes <= target.shared_bytes - (8 << 10):

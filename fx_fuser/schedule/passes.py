@@ -1,9 +1,45 @@
-"""Trading passes over a row against work for each element. Both rewrites stay inside one compound op."""
+"""The passes over a row: what they share, and two rewrites, each inside one compound op, that change their number."""
 
+from collections import defaultdict
+
+from fx_fuser.ir.dtypes import compute_dtype
+from fx_fuser.ir.graph import postorder
+from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.reducers import MAX, SOFTMAX, SUM, WELFORD
 from fx_fuser.plan import scalars as sc
 from fx_fuser.plan.part import Part, extent
 from fx_fuser.plan.scalars import Accumulate, Scalar
+
+
+def reused_values(part: Part, row: frozenset[Symbol]) -> dict[int, list[Scalar]]:
+    """For each pass, counted from one, the values of each element that it computes and a later pass needs."""
+    last: list[Scalar] = [store for store in part.stores if all(store.axes & over for over in part.reduced)]
+    roots: dict[int, list[Scalar]] = defaultdict(list)
+    for state in part.reductions:
+        (roots[state.stage] if state.over == row else last).extend(state.operands)
+    roots[max([*roots, *(root.stage + 1 for root in last)])] += last
+
+    first_pass: dict[Scalar, int] = {}
+    reused: dict[int, dict[Scalar, None]] = defaultdict(dict)
+
+    def is_reused(value: Scalar) -> bool:
+        return value in first_pass and not value.axes.isdisjoint(row) and _takes_work(value)
+
+    def needed(value: Scalar) -> tuple[Scalar, ...]:
+        return () if is_reused(value) or value.axes.isdisjoint(row) else value.operands
+
+    for number in sorted(roots):
+        values = postorder(roots[number], needed)
+        for value in filter(is_reused, values):
+            reused[first_pass[value]][value] = None
+        first_pass = dict.fromkeys(values, number) | first_pass
+    return {number: list(values) for number, values in reused.items()}
+
+
+def _takes_work(value: Scalar) -> bool:
+    if isinstance(value, sc.Convert):
+        return value.bitwise or compute_dtype(value.operands[0].dtype) != value.dtype
+    return isinstance(value, sc.Apply | sc.Choose)
 
 
 def with_two_pass_variance(part: Part) -> Part:

@@ -3,23 +3,33 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fx_fuser.plan.part import extent
+from fx_fuser.plan.part import address_axes, extent
+from fx_fuser.plan.scalars import Load
 from fx_fuser.schedule.problem import Problem
-from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most
+from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
 
-THREADS = 256
-_BYTES_IN_FLIGHT = 32  # for each thread: twice what hides the latency at full occupancy
+# On an H200, 128 threads are 2-3% faster than 256, provided that a block moves 8 KB: blocks start 1.25 ns apart.
+_THREADS = 128
+_MOVED_BYTES = 64  # for each thread
+_LOADED_BYTES = 16  # for each thread: what hides the latency at full occupancy
 _LONG_ROW = 256
+_SHARED_BYTES = 3  # how many times its own bytes a thread must load from broadcast operands before sharing them pays
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
+    sizes = dict.fromkeys((problem.block_threads or _THREADS, 256))
     inner = _inner_tiling(problem)
-    outer = problem.apart_from(inner.axes)
     vectors = problem.facts.hint(extent(problem.order)) // inner.vector
-    wanted = power_of_two_at_most(min(4, _BYTES_IN_FLIGHT // (problem.loaded_bytes * inner.vector)))
-    fills_card = vectors >= 2 * wanted * problem.target.resident_threads
-    for unroll in dict.fromkeys((wanted if fills_card else 1, 1, 2, 4)):
-        for threads in (THREADS, 128, 512):
+    moved = sum(access.dtype.itemsize for access in problem.major) * inner.vector
+    wanted = power_of_two_at_least(
+        max(-(-_MOVED_BYTES // moved), _LOADED_BYTES // (problem.loaded_bytes * inner.vector))
+    )
+    fills_card = vectors >= 2 * problem.target.resident_threads
+    if fills_card and inner.peel is None:
+        yield from _sharing_broadcasts(problem, list(sizes))
+    outer = problem.apart_from(inner.axes)
+    for unroll in dict.fromkeys((min(4, wanted) if fills_card else 1, 1, 2, 4)):
+        for threads in sizes:
             across = threads
             if outer:
                 across = min(threads, power_of_two_at_least(-(-problem.facts.hint(inner.vectors) // unroll)))
@@ -36,3 +46,29 @@ def _inner_tiling(problem: Problem) -> Tiling:
         if rows.vector > flat.vector or (rows.vector == flat.vector and rows.peel is not None):
             return rows
     return flat
+
+
+def _sharing_broadcasts(problem: Problem, sizes: list[int]) -> Iterator[Schedule]:
+    """Unroll along an axis that heavy operands ignore, such as per-channel statistics, and load those once."""
+    order = problem.order
+    along = [load for load in problem.part.find(Load) if load not in problem.major and load.axes]
+
+    def shared_bytes(place: int) -> int:
+        inside = frozenset(order[place + 1 :])
+        ignoring = (load for load in along if order[place] not in (axes := address_axes(load)) and axes & inside)
+        return sum(load.dtype.itemsize for load in ignoring) * (problem.facts.hint(extent([order[place]])) >= 4)
+
+    place = max(range(len(order) - 1), key=shared_bytes, default=None)
+    if place is None or shared_bytes(place) < _SHARED_BYTES * problem.loaded_bytes / 2:
+        return
+    cols, height = problem.vectorized(order[place + 1 :]), problem.facts.hint(extent([order[place]]))
+    if cols.vector < _inner_tiling(problem).vector:
+        return
+    deepest = power_of_two_at_most(min(4, height, 128 // (problem.loaded_bytes * cols.vector)))
+    for unroll in dict.fromkeys((deepest, 2, 8)):
+        for threads in sizes:
+            across = strip_width(problem.facts.hint(cols.vectors), threads)
+            down = min(threads // across, power_of_two_at_most(height // unroll))
+            batch = Tiling(order[:place], threads=threads // (across * down))
+            rows = Tiling((order[place],), threads=down, unroll=unroll)
+            yield Schedule("pointwise", (batch, rows, replace(cols, threads=across)))

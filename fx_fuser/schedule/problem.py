@@ -24,6 +24,7 @@ class Problem:
     part: Part
     target: Target
     facts: Facts
+    block_threads: int | None = None  # of a part whose launch this one could share
 
     @cached_property
     def order(self) -> tuple[Symbol, ...]:

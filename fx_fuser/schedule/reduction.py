@@ -10,12 +10,14 @@ from fx_fuser.ir.index import Symbol
 from fx_fuser.plan.order import traffic
 from fx_fuser.plan.part import extent
 from fx_fuser.schedule.problem import Problem
-from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most
+from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
 from fx_fuser.target import WARP
 
 _THREADS_PER_PROCESSOR = 1024  # leaves each thread 64 registers
 _BYTES_IN_FLIGHT = 64  # for each of those threads
 _LAUNCH_STEPS = 4  # a second launch costs about as much as this many trips to memory
+_LATENCY_BOUND_BYTES = 10 << 20
+_STRIPS = 96  # enough to occupy the processors
 _SHORT_RUN_BYTES = 64
 _SMALL_BYTES = 1 << 20  # the time for less than this is latency, however it is read
 
@@ -25,11 +27,24 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     if problem.passes == 1 and short_inner_run(problem):
         reduced -= {problem.order[-1]}  # kept at first, so that vectors can span it, and left to the second launch
     lay_out = _along_rows if problem.order[-1] in reduced else _down_columns
-    for threads, depth, crowd in ((512, 1, 1), (256, 1, 1), (512, 2, 1), (512, 1, 2), (256, 1, 2), (1024, 1, 1)):
+    for threads, depth, crowd in ((256, 1, 1), (512, 1, 1), (256, 2, 1), (256, 1, 2), (1024, 1, 1)):
         capacity = problem.target.processors * _THREADS_PER_PROCESSOR * crowd
         tilings = lay_out(problem, reduced, threads, depth * _BYTES_IN_FLIGHT // crowd, capacity)
         schedule = Schedule("reduction", tilings)
-        yield replace(schedule, occupancy=_THREADS_PER_PROCESSOR // schedule.threads)
+        schedule = replace(schedule, occupancy=_THREADS_PER_PROCESSOR // schedule.threads)
+        if clustered := _in_cluster(problem, schedule, reduced):
+            yield clustered
+        yield schedule
+
+
+def _in_cluster(problem: Problem, schedule: Schedule, reduced: frozenset[Symbol]) -> Schedule | None:
+    """A few blocks can meet in a cluster, which saves the second launch."""
+    split = next(tiling for tiling in schedule.tilings if tiling.within(reduced))
+    blocks = split.blocks or 1
+    if reduced not in problem.part.reduced or not 1 < blocks <= problem.target.max_cluster:
+        return None
+    even = replace(split, blocks=power_of_two_at_most(blocks), steps=None)
+    return replace(schedule, tilings=tuple(even if t is split else t for t in schedule.tilings), cluster=True)
 
 
 def short_inner_run(problem: Problem) -> bool:
@@ -49,35 +64,34 @@ def _along_rows(
     vectors = max(1, problem.size(reduced, capacity * 64) // cols.vector)
     unroll = _unroll(problem, cols, in_flight)
     # Enough threads for a row that each has a few steps of work, or more if the rows alone leave the card idle.
-    wanted = max(min(threads // 2, vectors // (4 * unroll)), min(WARP, vectors // unroll), capacity // rows)
-    team = min(threads, power_of_two_at_most(wanted), power_of_two_at_least(vectors))
+    idle = min(capacity // rows, max(WARP, vectors // 2))
+    wanted = max(min(threads, vectors // (4 * unroll)), min(WARP, vectors // unroll), idle)
+    # One large block for a row beats several small ones that have to meet, as long as it leaves few processors idle.
+    largest = 1024 if rows >= problem.target.processors * 3 // 4 or vectors <= 1024 * unroll * 2 else threads
+    team = min(largest, power_of_two_at_most(wanted), power_of_two_at_least(vectors))
     cols = _spread(problem, replace(cols, threads=team, unroll=unroll), vectors, capacity // (rows * team))
-    return Tiling(kept, threads=max(1, threads // 2 // team)), cols
+    return Tiling(kept, threads=max(1, min(threads // team, power_of_two_at_least(rows)), WARP // team)), cols
 
 
 def _down_columns(
     problem: Problem, reduced: frozenset[Symbol], threads: int, in_flight: int, capacity: int
 ) -> tuple[Tiling, ...]:
     cols = problem.vectorized(problem.apart_from(reduced))
-    width = max(1, problem.size(cols.axes, capacity * cols.vector) // cols.vector)
-    height = problem.size(reduced, capacity)
-    unroll = _unroll(problem, cols, in_flight)
-    # Narrow strips put a small problem on more processors. A large one is split instead, and reads longer runs.
-    small = width * height <= capacity * unroll
-    across = strip_width(width, 8 if small else WARP)
+    width, height = problem.size(cols.axes, capacity * cols.vector), problem.size(reduced, capacity)
+    # A large problem is split among blocks that read long runs. A small one is bound by latency, not bandwidth:
+    # narrow strips put it on more processors, with no second launch.
+    small = width * height * problem.loaded_bytes <= _LATENCY_BOUND_BYTES
+    if small:
+        narrowest = max(1, 4 // problem.major[0].dtype.itemsize)
+        cols = replace(cols, vector=min(cols.vector, max(narrowest, power_of_two_at_most(width // (8 * _STRIPS)))))
+    width = max(1, width // cols.vector)
+    unroll = _unroll(problem, cols, in_flight * (1 + small))
+    across, threads = (strip_width(width, 8), max(threads, 512)) if small else (strip_width(width, WARP), threads)
     down = min(threads // across, power_of_two_at_most(capacity // width), power_of_two_at_least(height))
-    across = max(across, min(threads // 2 // down, power_of_two_at_least(width)), WARP // down)
+    across = max(across, min(128 // down, power_of_two_at_least(width)), WARP // down)
     strips = -(-width // across)
     rows = Tiling(problem.among(reduced), threads=down, unroll=unroll)
     return _spread(problem, rows, height, capacity // (strips * across * down)), replace(cols, threads=across)
-
-
-def strip_width(vectors: int, widest: int) -> int:
-    """How many threads stand side by side: fewer, down to a cache line's worth, if that leaves fewer idle."""
-    across = min(widest, power_of_two_at_least(vectors))
-    while across > 8 and -vectors % across > vectors // 8:
-        across //= 2
-    return across
 
 
 def _unroll(problem: Problem, vectorized: Tiling, in_flight: int) -> int:

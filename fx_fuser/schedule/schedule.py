@@ -74,6 +74,7 @@ class Schedule:
     staged: bool = False
     recompute: bool = False  # keep only the packed inputs between passes, and not what was computed from them
     prefetch: bool = False  # ask L2 for a block's next rows while it works on these
+    double_buffer: bool = False
     backwards: bool = False  # start at the end, where the kernel before left data in L2
     occupancy: int = 0  # blocks per multiprocessor that the register count must allow
 
@@ -93,7 +94,11 @@ class Schedule:
         return usual.get(count) or tuple(f"dim{place}" for place in range(count))
 
     def __str__(self) -> str:
-        flags = [name for name in ("cluster", "staged", "recompute", "prefetch", "backwards") if getattr(self, name)]
+        flags = [
+            name
+            for name in ("cluster", "staged", "recompute", "prefetch", "double_buffer", "backwards")
+            if getattr(self, name)
+        ]
         lines = [f"  {name}: {tiling}" for name, tiling in zip(self.names, self.tilings, strict=True)]
         return "\n".join([", ".join([self.scheduler, *flags]), *lines])
 
@@ -104,3 +109,11 @@ def power_of_two_at_least(x: int) -> int:
 
 def power_of_two_at_most(x: int) -> int:
     return 1 << (max(1, x).bit_length() - 1)
+
+
+def strip_width(vectors: int, widest: int) -> int:
+    """How many threads stand side by side: fewer, down to a cache line's worth, if that leaves fewer idle."""
+    across = min(widest, power_of_two_at_least(vectors))
+    while across > 8 and -vectors % across > vectors // 8:
+        across //= 2
+    return across

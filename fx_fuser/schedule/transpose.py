@@ -7,11 +7,11 @@ and no barrier is needed.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from fx_fuser.ir.index import Symbol
 from fx_fuser.plan.part import extent
 from fx_fuser.plan.scalars import Store
-from fx_fuser.schedule.pointwise import THREADS
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least
 
@@ -30,15 +30,16 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     if not crossed or min(problem.facts.hint(extent([axis])) for axis in (across, down)) < _SHORTEST_SIDE:
         return
 
-    rows, cols = _side(problem, down), _side(problem, across)
-    while rows.vector > 1 and not _fits(problem, rows.vector * cols.vector):
-        rows = replace(rows, vector=rows.vector // 2)
-    rows = replace(rows, unroll=max(1, 4 // (rows.vector * cols.vector)))
+    widest, cols = _side(problem, down), _side(problem, across)
+    while widest.vector > 1 and not _fits(problem, widest.vector * cols.vector):
+        widest = replace(widest, vector=widest.vector // 2)
     batch = Tiling(problem.apart_from((down, across)))
-    for width in (8 if cols.vector > 1 else 32, 4, 16):
+    for narrower, threads, width in product((2, 1, 4), (128, 256), (8 if cols.vector > 1 else 32, 4, 16)):
+        lanes = max(1, widest.vector // narrower)
+        rows = replace(widest, vector=lanes, unroll=max(1, 4 // (lanes * cols.vector)))
         wide = min(width, power_of_two_at_least(problem.facts.hint(cols.vectors)))
-        tall = min(THREADS // wide, power_of_two_at_least(-(-problem.facts.hint(rows.vectors) // rows.unroll)))
-        tilings = (replace(batch, threads=THREADS // (wide * tall)), replace(rows, threads=tall))
+        tall = min(threads // wide, power_of_two_at_least(-(-problem.facts.hint(rows.vectors) // rows.unroll)))
+        tilings = (replace(batch, threads=threads // (wide * tall)), replace(rows, threads=tall))
         yield Schedule("transpose", (*tilings, replace(cols, threads=wide)))
 
 

@@ -215,6 +215,18 @@ FXF_DEVICE u32 fetch_add_bf16x2(u16* p, u32 pair) {
 }
 #endif
 
+FXF_DEVICE float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+FXF_DEVICE float min_or_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 FXF_DEVICE u32 high_halves(u32 low, u32 high) { return __byte_perm(low, high, 0x7632); }
 
 FXF_DEVICE float from_f16(u16 bits) {

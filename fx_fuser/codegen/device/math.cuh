@@ -224,7 +224,31 @@ FXF_DEVICE T minimum(T a, T b) {
   else return number;
 }
 
+FXF_DEVICE float maximum(float a, float b) { return hardware::max_or_nan(a, b); }
+FXF_DEVICE float minimum(float a, float b) { return hardware::min_or_nan(a, b); }
+
 // ---- Floats
+
+// Divides each by the same number, with the bits that `/` gives in a third of its instructions. Given the
+// correctly rounded reciprocal, one correction rounds a quotient correctly, unless it is near an end of the range.
+template <int N>
+FXF_DEVICE void divide_all(float (&xs)[N], float by) {
+  const float reciprocal = 1 / by;
+  bool exact = (by > 0x1p-40f) & (by < 0x1p40f);
+  float quotients[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float rough = xs[i] * reciprocal;
+    quotients[i] = fma(-fma(by, rough, -xs[i]), reciprocal, rough);  // NaN if `rough` overflowed
+    exact &= (fabsf(quotients[i]) >= 0x1p-60f) | (xs[i] == 0);
+  }
+  if (!exact) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) quotients[i] = xs[i] / by;
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) xs[i] = quotients[i];
+}
 
 namespace element {
 

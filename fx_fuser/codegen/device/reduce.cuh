@@ -32,24 +32,23 @@ struct Min {
 };
 
 // NaN beats every number, and the first position wins a tie, so the order of the elements does not matter.
-template <class T, bool LARGEST>
+template <class T, class Position, bool LARGEST>
 struct Best {
   T value = LARGEST ? lowest<T>() : highest<T>();
-  i64 position = highest<i64>();
+  Position position = highest<Position>();
 
-  FXF_DEVICE void add(T x, i64 at) {
-    const bool is_nan = x != x, have_nan = value != value;
-    const bool better = (LARGEST ? x > value : x < value) | (is_nan & !have_nan);
-    const bool tied = (x == value) | (is_nan & have_nan);
-    const bool wins = better | (tied & (at < position));
+  FXF_DEVICE void add(T x, Position at) {
+    const bool earlier = at < position;
+    const bool no_worse = !(LARGEST ? x < value : x > value);  // true also if either is NaN
+    const bool wins = value != value ? (x != x) & earlier : no_worse & ((x != value) | earlier);
     value = wins ? x : value;
     position = wins ? at : position;
   }
   FXF_DEVICE void merge(Best other) { add(other.value, other.position); }
 };
 
-template <class T> using ArgMax = Best<T, true>;
-template <class T> using ArgMin = Best<T, false>;
+template <class T, class Position = i64> using ArgMax = Best<T, Position, true>;
+template <class T, class Position = i64> using ArgMin = Best<T, Position, false>;
 
 // The mean, and the sum of squared distances from it, without the cancellation of E[x^2] - E[x]^2.
 template <class T>
@@ -121,10 +120,12 @@ struct Team {
   static constexpr int SQUAD = (SIZE & -SIZE) < ROOM ? (SIZE & -SIZE) : ROOM;
   static constexpr int SQUADS = SIZE / SQUAD;
 
-  static FXF_DEVICE int member() { return thread_index() / STRIDE % SIZE; }
+  static FXF_DEVICE u32 thread() { return thread_index(); }
+  static FXF_DEVICE u32 member() { return thread() / STRIDE % SIZE; }
 
-  static FXF_DEVICE int slot(int squad) {
-    return (thread_index() / (STRIDE * SIZE) * SQUADS + squad) * STRIDE + thread_index() % STRIDE;
+  static FXF_DEVICE u32 slot(u32 squad) {
+    const u32 team = STRIDE * SIZE == THREADS ? 0 : thread() / (STRIDE * SIZE);
+    return (team * SQUADS + squad) * STRIDE + thread() % STRIDE;
   }
 
   // Leaves each member with its squad's state.
@@ -140,18 +141,27 @@ struct Team {
     if (member() % SQUAD == 0) store_shared(slots + slot(member() / SQUAD), state);
   }
 
+  template <class State>
+  static FXF_DEVICE void take(State& state, State other, bool is_first) {
+    if (is_first) state = other;
+    else state.merge(other);
+  }
+
   // The whole team's state, once a barrier has followed `publish`. Only the first squad gets it unless `for_all`.
   template <class State>
   static FXF_DEVICE State collect(const State* slots, bool for_all) {
     constexpr int COUNT = SQUADS * BLOCKS;
-    constexpr bool SHARE_WORK = SQUAD > 1 && COUNT > 4;
+    constexpr bool SHARE_WORK = SQUAD > 1 && COUNT > 8;
+    constexpr int STEP = SHARE_WORK ? SQUAD : 1;
     State state;
     if (for_all || member() < SQUAD) {
-#pragma unroll 4
-      for (int i = SHARE_WORK ? member() % SQUAD : 0; i < COUNT; i += SHARE_WORK ? SQUAD : 1) {
+#pragma unroll
+      for (int first = 0; first < COUNT; first += STEP) {
+        const u32 i = first + member() % STEP;
+        if (first + STEP > COUNT && i >= COUNT) continue;
         const State* source = slots + slot(i % SQUADS);
-        if constexpr (BLOCKS > 1) state.merge(load_from_peer(source, i / SQUADS));
-        else state.merge(load_shared(source));
+        if constexpr (BLOCKS > 1) take(state, load_from_peer(source, i / SQUADS), first == 0);
+        else take(state, load_shared(source), first == 0);
       }
     }
     if constexpr (SHARE_WORK) combine(state);
@@ -164,20 +174,20 @@ struct Team {
     State own, before = carry;
     own.add(x);
 #pragma unroll
-    for (int distance = 1; distance < SQUAD; distance *= 2) {
+    for (u32 distance = 1; distance < SQUAD; distance *= 2) {
       const State earlier = shuffle_up(own, distance * STRIDE);
       if (member() % SQUAD >= distance) own.merge(earlier);
     }
     if constexpr (SQUADS > 1) {
       if (member() % SQUAD == SQUAD - 1) store_shared(slots + slot(member() / SQUAD), own);
       sync_block();
-      for (int squad = 0; squad < SQUADS; ++squad) {
+      for (u32 squad = 0; squad < SQUADS; ++squad) {
         if (squad == member() / SQUAD) before = carry;
         carry.merge(load_shared(slots + slot(squad)));
       }
       sync_block();
     } else if constexpr (SQUAD > 1) {
-      carry.merge(shuffle(own, thread_index() % 32 + (SQUAD - 1 - member()) * STRIDE));
+      carry.merge(shuffle(own, thread() % 32 + (SQUAD - 1 - member()) * STRIDE));
     } else {
       carry.merge(own);
     }

@@ -147,6 +147,13 @@ T fetch_max(T* p, T value) {
   return replace(word, max(word, value));
 }
 
+inline float max_or_nan(float a, float b) {
+  if (a != a || b != b) return __builtin_nanf("");
+  return a > b || (a == b && !__builtin_signbit(a)) ? a : b;
+}
+
+inline float min_or_nan(float a, float b) { return a != a || b != b ? __builtin_nanf("") : -max_or_nan(-a, -b); }
+
 inline u32 high_halves(u32 low, u32 high) { return low >> 16 | (high & 0xffff0000); }
 
 inline float from_bf16(u16 bits) { return __builtin_bit_cast(float, static_cast<u32>(bits) << 16); }
