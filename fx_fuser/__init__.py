@@ -4,14 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fx_fuser.definition import DataType, FusionDefinition
     from fx_fuser.options import Options
     from fx_fuser.report import Report, explain
     from fx_fuser.transform import fuse
 
-__all__ = ["Options", "Report", "explain", "fuse"]
+__all__ = ["DataType", "FusionDefinition", "Options", "Report", "explain", "fuse"]
 
 # Each name is imported on first use, so that one stage can be imported without the whole compiler and Dynamo.
 _HOMES = {
+    "DataType": "fx_fuser.definition",
+    "FusionDefinition": "fx_fuser.definition",
     "Options": "fx_fuser.options",
     "Report": "fx_fuser.report",
     "explain": "fx_fuser.report",

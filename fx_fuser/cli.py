@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,6 +33,11 @@ def _parser() -> argparse.ArgumentParser:
     cache = commands.add_parser("cache", help="show or clear the kernel cache")
     cache.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     cache.set_defaults(run=_cache)
+
+    run = commands.add_parser("run", help="run a script written for nvFuser, or a saved reproducer")
+    run.add_argument("script", type=Path)
+    run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+    run.set_defaults(run=_run)
     return parser
 
 
@@ -51,6 +57,19 @@ def _cache(arguments: argparse.Namespace) -> int:
     from fx_fuser.doctor import clear_cache, show_cache
 
     return _say(*(clear_cache() if arguments.action == "clear" else show_cache()))
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from fx_fuser.definition.scripts import ScriptError, run_script
+
+    try:
+        run_script(arguments.script, arguments.arguments)
+    except ScriptError:
+        raise
+    except FuserError:  # the traceback names the script's line
+        traceback.print_exc()
+        return 1
+    return 0
 
 
 def _say(text: str, status: int) -> int:

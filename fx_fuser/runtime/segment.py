@@ -81,8 +81,8 @@ class CompiledSegment:
         self.variants.append(variant)
         self.run = self.device.supervise(self._newest, self.fusion)
 
-    def _fail(self, error: Exception) -> None:
-        report_failure(error, self.fusion)
+    def _fail(self, error: Exception, sizes: Sizes, misaligned: frozenset[int]) -> None:
+        report_failure(error, self.fusion, sizes, misaligned)
         self.failure = error
 
 
@@ -118,7 +118,7 @@ def prepare(requests: Sequence[_Request]) -> None:
                 try:
                     fresh[segment] = segment._compile(sizes, misaligned)
                 except Exception as error:
-                    segment._fail(error)
+                    segment._fail(error, sizes, misaligned)
         for place in dict.fromkeys((segment.device, segment.options.compiler) for segment in fresh):
             _build({s: variant for s, variant in fresh.items() if (s.device, s.options.compiler) == place})
 
@@ -131,7 +131,7 @@ def _build(fresh: Mapping[CompiledSegment, Variant]) -> None:
         launchers = iter(first.device.build(kernels, first.options.compiler))
     except Exception as error:
         if len(fresh) == 1:
-            first._fail(error)
+            first._fail(error, fresh[first].seen, fresh[first].misaligned)
         else:
             for segment, variant in fresh.items():  # so that one bad kernel costs only its own segment
                 _build({segment: variant})

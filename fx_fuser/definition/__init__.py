@@ -1,0 +1,11 @@
+"""nvFuser's `FusionDefinition`, as a second way into the same IR, plan and schedulers.
+
+A definition is a list of statements. Each is run once as it is written, on unknown sizes, so that a mistake raises at
+its own line. All are run again for each new set of input layouts, which gives the fusions that serve those inputs.
+"""
+
+from fx_fuser.definition.fusion_definition import FusionDefinition
+from fx_fuser.definition.handles import Scalar, Tensor, Vector
+from fx_fuser.ir.datatype import DataType
+
+__all__ = ["DataType", "FusionDefinition", "Scalar", "Tensor", "Vector"]

@@ -1,0 +1,300 @@
+"""The object that nvFuser's programs are written against."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from fx_fuser.codegen.assemble import Launch
+from fx_fuser.codegen.kernel import prelude
+from fx_fuser.definition.errors import DefinitionError, missing
+from fx_fuser.definition.execution import Executable, Segments, device_for
+from fx_fuser.definition.handles import Handle, Recorder, Scalar, Tensor, Vector
+from fx_fuser.definition.layouts import describe_layout
+from fx_fuser.definition.loops import Scheduler, by_hand
+from fx_fuser.definition.ops import OPERATIONS
+from fx_fuser.definition.sizes import Sizes
+from fx_fuser.definition.statements import Statement, trace_for
+from fx_fuser.definition.trace import Fused, Host, Trace
+from fx_fuser.ir.build import IllFormed
+from fx_fuser.ir.datatype import DataType
+from fx_fuser.ir.printer import format_fusion
+from fx_fuser.ir.value import Value
+from fx_fuser.ir.verifier import verify
+from fx_fuser.options import is_emulating
+from fx_fuser.runtime.arguments import ArgumentError
+from fx_fuser.runtime.script import definition_text, literal, script_text, tensor_text
+from fx_fuser.schedule import default_schedule
+from fx_fuser.schedule.schedule import Schedule
+from fx_fuser.target import VECTOR_BYTES
+
+Device = torch.device | str | int | None
+
+_REMEMBERED = 4096  # sets of input shapes
+_SOME_SIZE = 1024  # stands for -1 where kernels are wanted before any call
+
+
+class Namespace:
+    """`fd.ops` or `fd.ir`."""
+
+    def __init__(self, record: Recorder, name: str) -> None:
+        self._record, self._prefix = record, f"{name}."
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self._prefix + name not in OPERATIONS:
+            raise missing(name if name.startswith("_") else f"fd.{self._prefix}{name}")
+        return partial(self._record, self._prefix + name)
+
+    def __dir__(self) -> list[str]:
+        return [path.removeprefix(self._prefix) for path in OPERATIONS if path.startswith(self._prefix)]
+
+
+class FusionDefinition:
+    """Write it in a `with` block, or in the `definition` method of a subclass, and then `execute` it.
+
+    `id` and `max_length` concern nvFuser's cache of definitions, and mean nothing here.
+    """
+
+    def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
+        self.ops, self.ir = Namespace(self._record, "ops"), Namespace(self._record, "ir")
+        self.fusion = FusionView(self)
+        self._statements: list[Statement] = []
+        self._draft = Trace(Sizes())
+        self._values: list[Any] = []
+        self._is_open = self._is_complete = self._takes_vectors = False
+        self._executables: dict[Hashable, Executable] = {}
+        self._segments: dict[Scheduler | None, Segments] = {}
+        self._last: Executable | None = None
+
+    def __enter__(self) -> Self:
+        if self._is_complete:
+            raise DefinitionError("this definition is complete; make a new FusionDefinition")
+        self._is_open = True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._is_open, self._is_complete = False, True
+
+    def __getattr__(self, name: str) -> Any:
+        raise missing(f"FusionDefinition.{name}")
+
+    def __repr__(self) -> str:
+        return definition_text(map(str, self._statements)) + "\n"
+
+    def definition(self) -> None:
+        raise DefinitionError("nothing is defined; use `with FusionDefinition() as fd`, or override `definition`")
+
+    def define_tensor(self, *arguments: Any, **keywords: Any) -> Tensor:
+        """Takes `(shape, contiguity, dtype, is_cpu, stride_order)`, `(sizes, strides, ...)`, or a rank."""
+        second = arguments[1] if len(arguments) > 1 and isinstance(arguments[1], Sequence) else ()
+        if "strides" in keywords or any(type(entry) is int for entry in second):
+            return self._define_strided(*arguments, **keywords)
+        if "ndims" in keywords or (arguments and isinstance(arguments[0], int)):
+            rank, *rest = (keywords.pop("ndims"), *arguments) if "ndims" in keywords else arguments
+            arguments = ([-1] * rank, False, *rest)
+        return self._record("define_tensor", *arguments, **keywords)
+
+    def _define_strided(
+        self,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        dtype: DataType = DataType.Float,
+        static_sizes: bool = False,
+        is_cpu: bool = False,
+    ) -> Tensor:
+        if len(sizes) != len(strides):
+            raise DefinitionError(f"fd.define_tensor: {len(sizes)} sizes do not go with {len(strides)} strides")
+        contiguity, order = describe_layout(sizes, strides)
+        shape = [size if static_sizes or size == 1 else -1 for size in sizes]
+        return self.define_tensor(shape=shape, contiguity=contiguity, dtype=dtype, is_cpu=is_cpu, stride_order=order)
+
+    def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> Tensor:
+        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in [member.value for member in DataType]:
+            raise DefinitionError(f"fd.from_pytorch: there is no DataType for {getattr(tensor, 'dtype', type(tensor))}")
+        is_cpu = tensor.is_cpu and tensor.dim() == 0 and torch.cuda.is_available() and not is_emulating()
+        return self._define_strided(tensor.shape, tensor.stride(), DataType(tensor.dtype), static_sizes, is_cpu)
+
+    def define_scalar(
+        self, value: bool | int | float | DataType | None = None, dtype: DataType | None = None
+    ) -> Scalar:
+        """A constant or, with no value, an argument."""
+        if isinstance(value, DataType):
+            value, dtype = None, value
+        return self._record("define_scalar", value, **({"dtype": dtype} if dtype else {}))
+
+    define_constant = define_scalar
+
+    def define_vector(self, values: Any = None, dtype: DataType = DataType.Int, *, size: int | None = None) -> Vector:
+        """Integers and scalars or, given only how many, an argument."""
+        if values is None or isinstance(values, int):
+            self._takes_vectors = True
+            return self._record("define_vector", size=size if values is None else values)
+        return self._record("define_vector", values, dtype=dtype)
+
+    def add_output(self, output: Tensor | Scalar, alias_input: Any = None, stride_order: Any = None) -> None:
+        """With `alias_input`, the value is written into that argument and is not returned."""
+        if isinstance(alias_input, Sequence):
+            alias_input, stride_order = None, alias_input
+        given = {"alias_input": alias_input, "stride_order": stride_order}
+        self._record("add_output", output, **{name: value for name, value in given.items() if value is not None})
+
+    def _record(self, path: str, /, *arguments: object, **keywords: object) -> Any:
+        if not self._is_open:
+            raise DefinitionError(f"fd.{path}: a definition can be added to only inside its `with` block")
+        statement = Statement(
+            path, self._plain(path, arguments), {k: self._plain(path, x) for k, x in keywords.items()}
+        )
+        try:
+            results = statement.run(self._draft, self._values)
+        except IllFormed as error:
+            raise DefinitionError(f"fd.{path}: {error}") from None
+        first = len(self._values) - len(results)
+        handles = tuple(self._handle(index, value) for index, value in enumerate(results, first))
+        self._statements.append(replace(statement, results=handles))
+        return handles[0] if len(handles) == 1 else handles or None
+
+    def _plain(self, path: str, x: Any) -> Any:
+        """A copy that prints as Python, and that later changes to the caller's lists do not reach."""
+        match x:
+            case Handle() if x.record != self._record:
+                raise DefinitionError(f"fd.{path}: {x} belongs to another definition")
+            case Handle() | DataType() | bool() | None:
+                return x
+            case list() | tuple() | range():
+                return [self._plain(path, item) for item in x]
+            case int() | float() | str():
+                return next(kind(x) for kind in (int, float, str) if isinstance(x, kind))
+        raise DefinitionError(f"fd.{path}: a definition cannot hold a {type(x).__module__}.{type(x).__name__}")
+
+    def _handle(self, index: int, value: Value | list[Host]) -> Handle:
+        if isinstance(value, list):
+            return Vector(self._record, index, len(value))
+        return (Scalar if isinstance(value, Host) else Tensor)(self._record, index, DataType(value.dtype), value.rank)
+
+    def execute(
+        self, inputs: Iterable[Any], *, device: Device = None, schedule: Scheduler | None = None, **switches: object
+    ) -> list[torch.Tensor]:
+        """`schedule` is called with the `Loops` of each kernel, and returns new ones, a `Schedule`, or None."""
+        for name, value in switches.items():
+            if bool(value) != (name == "auto_schedule") and name not in ("override_user_schedule", "save_repro_inputs"):
+                raise missing(f"execute({name}={value!r})")
+        arguments = self._arguments(inputs)
+        self._last = executable = self._executable(arguments, device, schedule)
+        return executable(arguments)
+
+    def _arguments(self, inputs: Iterable[Any]) -> list[Any]:
+        if not self._is_complete:
+            if self._is_open:
+                raise DefinitionError("a definition can be executed only after its `with` block")
+            with self:
+                self.definition()
+        if isinstance(inputs, torch.Tensor):
+            raise ArgumentError("the inputs must be a list, not one tensor")
+        if self._takes_vectors:
+            inputs = (item for x in inputs for item in (x if isinstance(x, list | tuple) else [x]))
+        arguments = list(inputs)
+        if len(arguments) != len(self._draft.inputs):
+            raise ArgumentError(f"the definition takes {len(self._draft.inputs)} arguments, not {len(arguments)}")
+        return arguments
+
+    def _executable(self, arguments: list[Any], device: Device, schedule: Scheduler | None) -> Executable:
+        key: list[Hashable] = [
+            (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else type(x) for x in arguments
+        ]
+        key += [device, schedule, *[arguments[p] if key[p] is int else None for p in self._draft.size_arguments]]
+        executable = self._executables.get(signature := tuple(key))
+        if executable is None:
+            for position, x in enumerate(arguments):
+                if isinstance(x, torch.Tensor) and x.is_meta:
+                    raise ArgumentError(f"argument {position} is a meta tensor, which holds no data")
+            if len(self._executables) >= _REMEMBERED:
+                self._executables.clear()
+            executable = self._executables[signature] = self._prepare(arguments, device, schedule)
+        return executable
+
+    def _prepare(self, arguments: list[Any], requested: Device, schedule: Scheduler | None) -> Executable:
+        if hasattr(type(self), "schedule"):
+            raise missing("`schedule` method and fd.sched; pass a function to execute(inputs, schedule=...) instead")
+        device = device_for(arguments, requested)
+        # A schedule that is written by hand is written for the sizes at hand.
+        trace = trace_for(self._statements, arguments, device.type == "cuda", symbolic=schedule is None)
+        choose = default_schedule if schedule is None else partial(by_hand, schedule)
+        try:
+            verify(trace.fusion_of(trace.outputs))
+        except IllFormed as error:
+            raise ArgumentError(f"the arguments do not fit the definition: {error}") from None
+        executable = Executable(trace, device, self._segments.setdefault(schedule, {}), choose)
+        if schedule is not None:
+            list(executable.launches())  # a refusal must reach the caller, and not pass for a failure of the compiler
+        return executable
+
+    def launches_for(self, inputs: Iterable[Any], schedule: Scheduler | None = None) -> list[Launch]:
+        """The kernels that these inputs would launch. Nothing is built or run, so meta tensors will do."""
+        return list(self._prepare(self._arguments(inputs), None, schedule).launches())
+
+    def schedules_for(self, inputs: Iterable[Any], schedule: Scheduler | None = None) -> list[Schedule]:
+        return [body.schedule for launch in self.launches_for(inputs, schedule) for body in launch.bodies]
+
+    def cuda_code_for(self, inputs: Iterable[Any], intrinsic_code: bool = False) -> str:
+        """`intrinsic_code` puts the device library in front, which makes a file that nvcc takes."""
+        return _source(self.launches_for(inputs), intrinsic_code)
+
+    def last_cuda_code(self, intrinsic_code: bool = False) -> str:
+        if self._last is None:
+            raise DefinitionError("the definition has not been executed; use cuda_code_for(inputs)")
+        return _source(self._last.launches(), intrinsic_code)
+
+    def _example_inputs(self) -> list[Any]:
+        """Contiguous tensors that hold no data."""
+        tensors = {value.node for value in self._values if type(value) is Value}
+        examples: list[Any] = []
+        for node in self._draft.inputs:
+            shape = [size if isinstance(size, int) else _SOME_SIZE for size in node.shape]
+            examples.append(torch.empty(shape, dtype=node.dtype, device="meta") if node in tensors else _SOME_SIZE)
+        return examples
+
+    def fusion_ir(self) -> str:
+        """The IR of each fusion, with the sizes of the last call if there was one."""
+        trace = self._last.trace if self._last else self._draft
+        fusions = [step.fusion for step in trace.steps if isinstance(step, Fused)]
+        return "\n\n".join(map(format_fusion, fusions if self._last else [*fusions, trace.fusion_of(trace.outputs)]))
+
+    def repro_script_for(self, inputs: Iterable[Any] = ()) -> str:
+        """A script that runs this definition on made-up tensors with the layouts of these."""
+        return script_text(repr(self).rstrip(), map(_input_text, inputs))
+
+
+class FusionView:
+    """`fd.fusion`, for looking inside."""
+
+    def __init__(self, definition: FusionDefinition) -> None:
+        self._definition = definition
+
+    def __getattr__(self, name: str) -> Any:
+        raise missing(f"fd.fusion.{name}")
+
+    def print_math(self) -> None:
+        print(self._definition.fusion_ir())
+
+    def print_kernel(self) -> None:
+        """The CUDA of the last call or, before any, for contiguous inputs with 1024 for each size that is open."""
+        fd = self._definition
+        print(fd.last_cuda_code() if fd._last else fd.cuda_code_for(fd._example_inputs()))
+
+
+def _source(launches: Iterable[Launch], with_library: bool) -> str:
+    kernels = dict.fromkeys(launch.kernel.source for launch in launches)
+    return "\n".join([prelude(), *kernels] if with_library else kernels)
+
+
+def _input_text(x: object) -> str:
+    if not isinstance(x, torch.Tensor):
+        if not all(isinstance(item, int | float) for item in (x if isinstance(x, list | tuple) else [x])):
+            raise ArgumentError(f"an input is a tensor, a number or a list of integers, not a {type(x).__name__}")
+        return literal(x)
+    offset = x.data_ptr() % VECTOR_BYTES // x.itemsize
+    return tensor_text(x.shape, x.stride(), x.dtype, offset, on_host=x.is_cpu and x.dim() == 0)

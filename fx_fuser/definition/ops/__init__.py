@@ -1,0 +1,16 @@
+"""What each statement of a definition means in the IR. Importing a module registers its functions."""
+
+from fx_fuser.definition.ops import creation, elementwise, indexing, interface, library, nodes, reductions, views
+from fx_fuser.definition.ops.registry import OPERATIONS
+
+__all__ = [
+    "OPERATIONS",
+    "creation",
+    "elementwise",
+    "indexing",
+    "interface",
+    "library",
+    "nodes",
+    "reductions",
+    "views",
+]
