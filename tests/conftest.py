@@ -1,5 +1,6 @@
 """Every test is strict, and runs kernels on the GPU where there is one and on the emulator otherwise."""
 
+import logging
 import os
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 
 os.environ["FX_FUSER_STRICT"] = "1"
 os.environ["FX_FUSER_EMULATE"] = "0" if torch.cuda.is_available() else "1"
+
+# pytest gives a handler to each logger that does not propagate, and with one here Dynamo writes out every graph.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture

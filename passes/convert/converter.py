@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fx_fuser.ir.build import IllFormed, require
 from fx_fuser.ir.dtypes import C_NAMES, dtype_name
-from fx_fuser.ir.nodes import Constant, Iota, Node, Scatter
+from fx_fuser.ir.nodes import Node, Scatter
 from fx_fuser.ir.reducers import PROD, SUM
 from fx_fuser.passes.convert.registry import aten, has_rule, is_view
 from fx_fuser.passes.convert.segment import Conversion, Segment, fixed_offset
@@ -69,7 +69,7 @@ class Converter:
         return segment.finish(outputs)
 
     def _segment(self) -> Segment:
-        return Segment(Sizes(self._sources), self._exact_math, self._device_type)
+        return Segment(Sizes(self._sources), self._exact_math, self._deterministic, self._device_type)
 
     def _try(self, node: fx.Node) -> str | None:
         segment = self._segment()
@@ -136,9 +136,4 @@ def _describe(x: Any) -> Hashable:
 
 
 def _depends_on_timing(node: Node) -> bool:
-    if not isinstance(node, Scatter):
-        return False
-    _, updates, *coordinates = node.operands
-    if node.reducer is None:
-        return not isinstance(updates, Constant) and not all(isinstance(x, Iota | Constant) for x in coordinates)
-    return node.reducer in (SUM, PROD) and node.dtype.is_floating_point
+    return isinstance(node, Scatter) and node.reducer in (SUM, PROD) and node.dtype.is_floating_point

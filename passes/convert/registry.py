@@ -54,6 +54,7 @@ class Call:
     results: tuple[Result | None, ...]
     exact_math: bool
     inside_compound: bool  # whether it is a step of a compound op that was decomposed
+    deterministic: bool  # whether deterministic algorithms are on
 
     @property
     def shape(self) -> Shape:

@@ -33,9 +33,10 @@ class Conversion:
 
 
 class Segment:
-    def __init__(self, sizes: Sizes, exact_math: bool, device_type: str) -> None:
+    def __init__(self, sizes: Sizes, exact_math: bool, deterministic: bool, device_type: str) -> None:
         self._sizes = sizes
         self._exact_math = exact_math
+        self._deterministic = deterministic
         self._device_type = device_type
         self._values: dict[fx.Node, Any] = {}  # an IR node, or a list of them
         self._inputs: dict[fx.Node, Input] = {}
@@ -95,7 +96,7 @@ class Segment:
         )
         made: Any = [0] * len(results)
         if any(0 not in result.shape for result in results if result):
-            call = Call(results, self._exact_math, is_inside_compound(node))
+            call = Call(results, self._exact_math, is_inside_compound(node), self._deterministic)
             made = RULES[target](call, *arguments)
             made = [made] if isinstance(traced, torch.Tensor) else made
         return [_fit(value, result) if result else None for value, result in zip(made, results, strict=True)]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
+from fx_fuser.plan.part import extent
 from tests.integration import models
 from tests.integration.watching import assert_close, needs_gpu
 
@@ -58,13 +59,13 @@ def test_outputs_gradients_and_buffers_match_eager(build, device, watch):
     watch.assert_fused(FALLBACKS[build])
 
 
-@pytest.mark.parametrize("deterministic", [False, True], ids=["default", "deterministic"])
+@pytest.mark.parametrize("mode", ["default", "deterministic"])
 @torch.no_grad()
-def test_decoding_writes_one_row_of_a_static_cache(deterministic, device, watch, request):
+def test_decoding_writes_one_row_of_a_static_cache(mode, device, watch, request):
     model = models.llama()[0].to(device).eval()
     tokens, capacity = torch.randint(models.VOCABULARY, (2, 8), device=device), 59
-    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
-    torch.use_deterministic_algorithms(deterministic, warn_only=True)
+    if mode == "deterministic":
+        request.getfixturevalue(mode)
 
     def decode(run):
         cache = hf.StaticCache(model.config, max_cache_len=capacity)
@@ -82,7 +83,7 @@ def test_decoding_writes_one_row_of_a_static_cache(deterministic, device, watch,
     assert whole and all(output.into for output in whole)
     for part in (body.part for launch in watch.launches for body in launch.bodies):
         if any(buffer.role == "in" for buffer in part.writes):
-            assert all(extent % capacity for extent in part.extents), "a kernel walks the whole cache"
+            assert extent(part.axes) % capacity, "a kernel walks the whole cache"
 
 
 def test_pretrained_distilgpt2_generates_the_same_tokens(device, watch):

@@ -12,10 +12,21 @@ from torch.distributed.fsdp import fully_shard
 
 from tests.integration.watching import Watch, assert_close
 
+WIDTH = 512  # a weight then fills a bucket of 1 MiB
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + nn.functional.gelu(self.linear(self.norm(x)))
+
 
 def with_ddp(model, watch, device):
-    # Buckets this small make Dynamo split the graph, to overlap the reductions with the backward.
-    return watch.compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.002))
+    # Dynamo splits the graph at the buckets, to overlap the reductions with the backward.
+    return watch.compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
 
 
 def with_fsdp(model, watch, device):
@@ -29,11 +40,10 @@ def with_fsdp(model, watch, device):
 def train(rank, strategy, device, rendezvous):
     dist.init_process_group("gloo", f"file://{rendezvous}", timedelta(seconds=200), world_size=2, rank=rank)
     torch.manual_seed(0)
-    blocks = (nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.GELU()) for _ in range(2))
-    reference, watch = nn.Sequential(*blocks).to(device), Watch()
+    reference, watch = nn.Sequential(Block(), Block()).to(device), Watch()
     model = {"ddp": with_ddp, "fsdp": with_fsdp}[strategy](copy.deepcopy(reference), watch, device)
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (model, reference)]
-    for batches in torch.randn(3, 2, 6, 32, device=device):
+    for batches in torch.randn(3, 2, 6, WIDTH, device=device):
         model(batches[rank]).square().mean().backward()
         reference(batches).square().mean().backward()
         for optimizer in optimizers:

@@ -58,7 +58,7 @@ class Watch:
 
     def assert_fused(self, fallbacks=()):
         assert self.launches, "no kernel was generated"
-        assert self.fallbacks == set(fallbacks)
+        assert self.fallbacks == set(fallbacks), f"left to ATen: {self.fallbacks}"
 
 
 def tensors(tree):

@@ -27,7 +27,7 @@ def traced(fn, *arguments, mode="fake", device_type="cpu"):
         (lambda x: x.sort()[0], "no rule"),
         (lambda x: x.to(torch.complex64), "complex64 is not a supported dtype"),
         (lambda x: x.to("meta"), "its result is on meta"),
-        (lambda x: x.view(torch.int16), "cannot view the bits"),
+        (lambda x: x.view(torch.bool), "cannot view the bits"),
         (lambda x: x.as_strided((2,), (1,), 3), "where its operand lies"),
         (lambda x: x[:, :2].as_strided((4,), (1,)), "gaps or repeats"),
         (lambda x: x[0].as_strided((8,), (1,)), "outside its operand"),

@@ -38,9 +38,10 @@ def div(call: Call, a: Scalar, b: Scalar, rounding_mode: str | None = None) -> V
     if rounding_mode and not call.dtype.is_floating_point:
         return apply("trunc_divide", rounded(a, call.dtype), rounded(b, call.dtype))
     if is_host(b):
-        # Eager inverts in float64. For a divisor that float32 holds, float32 gives the same reciprocal.
-        is_double = not isinstance(b, Value) or b.dtype == torch.float64
-        quotient = precise(a, call.dtype) * inverse(b, torch.float64 if is_double else call.opmath).to(call.opmath)
+        # Eager inverts in float64, unless it truncates. For a divisor that float32 holds, the two agree.
+        in_double = rounding_mode is None and (not isinstance(b, Value) or b.dtype == torch.float64)
+        reciprocal = inverse(b, torch.float64) if in_double else apply("reciprocal", lift(b, call.opmath))
+        quotient = precise(a, call.dtype) * reciprocal.to(call.opmath)
     else:
         quotient = rounded(a, call.dtype) / rounded(b, call.dtype)
     if rounding_mode is None:

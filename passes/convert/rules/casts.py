@@ -1,16 +1,20 @@
 """Copies and conversions."""
 
+import operator
+from functools import reduce
+
 import torch
 
 from fx_fuser.ir import build
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.nodes import Cast, Constant, Elementwise, Iota, Node
-from fx_fuser.ir.value import Value, iota
+from fx_fuser.ir.value import Value, apply, iota, positions
 from fx_fuser.passes.convert.operands import Scalar
 from fx_fuser.passes.convert.registry import Call, aten, prims, rule
 
 _EXACT_IN_FLOAT32 = 2**24
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @rule(aten._to_copy, aten.clone, aten.lift_fresh_copy, aten._conj_physical, prims.convert_element_type.default)
@@ -29,6 +33,22 @@ def _copy(call: Call, destination: Value, source: Scalar, non_blocking: bool = F
 
 @rule(aten.view.dtype, aten.view_copy.dtype)
 def _view_bits(call: Call, x: Value, dtype: torch.dtype) -> Value:
+    """Types of different sizes split or join elements along the last axis, lowest bytes first."""
+    x = x.to(torch.uint8) if x.dtype == torch.bool else x
+    old, new = x.dtype.itemsize, dtype.itemsize
+    if old == new:
+        return _bitcast(x, dtype)
+    bits, integer = _bitcast(x, _INTEGER_OF_SIZE[old]), _INTEGER_OF_SIZE[new]
+    if old > new:
+        shifts = (positions([old // new], 0) * (8 * new)).to(bits.dtype)
+        pieces = apply("bitwise_right_shift", bits.place(x.rank + 1, range(x.rank)), shifts)
+        return _bitcast(pieces.to(integer), dtype)
+    groups = (bits.to(integer) & (256**old - 1)).reshape([*call.shape, new // old])
+    shifted = (apply("bitwise_left_shift", groups.select(x.rank, k), 8 * old * k) for k in range(new // old))
+    return _bitcast(reduce(operator.or_, shifted), dtype)
+
+
+def _bitcast(x: Value, dtype: torch.dtype) -> Value:
     return Value(build.bitcast(x.node, dtype))
 
 

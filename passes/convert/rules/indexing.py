@@ -1,6 +1,6 @@
 """Reads and writes at positions that tensors hold. A position out of range is an error, as in eager."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -9,9 +9,10 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.build import require
 from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.ir.index import Index, Shape
+from fx_fuser.ir.layout import contiguous_strides
 from fx_fuser.ir.nodes import Constant, Iota
 from fx_fuser.ir.reducers import MAX, MIN, PROD, SUM, Reducer
-from fx_fuser.ir.value import Value, apply, broadcast_shape, gather, lift, positions, resized, scatter, where
+from fx_fuser.ir.value import Value, apply, broadcast_shape, gather, iota, lift, positions, resized, scatter, where
 from fx_fuser.passes.convert.operands import Scalar, at_least_1d, axis_of, rounded
 from fx_fuser.passes.convert.registry import Call, aten, rule
 
@@ -25,7 +26,7 @@ def checked(index: Value, extent: Index) -> Value:
 
 def along(axis: int, index: Value, shape: Shape) -> list[Value]:
     """The coordinates that take `index` along one axis, and walk the others."""
-    return [index.expand(shape) if other == axis else positions(shape, other) for other in range(len(shape))]
+    return [index if other == axis else positions(shape, other) for other in range(len(shape))]
 
 
 def accumulate(base: Value, updates: Value, coordinates: Sequence[Value], reducer: Reducer = SUM) -> Value:
@@ -33,6 +34,25 @@ def accumulate(base: Value, updates: Value, coordinates: Sequence[Value], reduce
     is_small_integer = base.dtype.itemsize < 4 and not base.dtype.is_floating_point
     wide = torch.int32 if is_small_integer else compute_dtype(base.dtype)
     return scatter(base.to(wide), updates.to(wide), coordinates, reducer)
+
+
+def _overwrite(call: Call, base: Value, updates: Value, coordinates: Sequence[Value], axes: Iterable[int]) -> Value:
+    """A replacing scatter. Updates with the same coordinates along `axes` are rivals, and any of them may win.
+
+    With deterministic algorithms on, each takes the value of its last rival, so the order of the writes cannot matter.
+    """
+    keys = {axis: coordinates[axis] for axis in axes}
+    block = broadcast_shape([key.shape for key in keys.values()])
+    if call.deterministic and updates.rank and ix.product(block) != 1:
+        strides, places = contiguous_strides(block), list(keys.values())
+        nobody = lift(-1, torch.int64).expand([base.shape[axis] for axis in keys])
+        last = gather(scatter(nobody, iota(block, lambda index: ix.dot(index, strides)), places, MAX), places)
+        sources = [
+            positions(updates.shape, axis) if size == 1 else apply("fmod", apply("trunc_divide", last, step), size)
+            for axis, (size, step) in enumerate(zip(block, strides, strict=True))
+        ]
+        updates = gather(updates, sources)
+    return scatter(base, updates, coordinates)
 
 
 def _wrapped(index: Value, extent: Index) -> Value:
@@ -61,7 +81,7 @@ def _advanced(x: Value, indices: Sequence[Value | None]) -> tuple[Shape, list[Va
     coordinates = {axis: positions(shape, k if k < start else k + len(block)) for k, axis in enumerate(walked)}
     for axis, index in given.items():
         spread = _wrapped(index, x.shape[axis]).expand(block)
-        coordinates[axis] = spread.place(len(shape), range(start, start + len(block))).expand(shape)
+        coordinates[axis] = spread.place(len(shape), range(start, start + len(block)))
     return shape, [coordinates[axis] for axis in range(x.rank)]
 
 
@@ -122,7 +142,7 @@ def _index_put(
         return where(mask.place(x.rank, range(axis, axis + mask.rank)), filled, x)
     shape, coordinates = _advanced(x, indices)
     updates = values.reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)
-    return accumulate(x, updates, coordinates) if adds else scatter(x, updates, coordinates)
+    return accumulate(x, updates, coordinates) if adds else _overwrite(call, x, updates, coordinates, dict(given))
 
 
 @rule(aten.index_add)
@@ -135,7 +155,8 @@ def _index_add(call: Call, x: Value, dim: int, index: Value, source: Value, alph
 @rule(aten.index_copy)
 def _index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
     x = at_least_1d(x)
-    return scatter(x, source, _rows(x, dim, index)[1])
+    shape, coordinates = _rows(x, dim, index)
+    return _overwrite(call, x, source.expand(shape), coordinates, [axis_of(dim, x.rank)])
 
 
 @rule(aten.index_fill)
@@ -166,7 +187,9 @@ def _scatter(
         element = x.reindex((), lambda _: [0] * x.rank)
         return where(hit, updates if how is None else (element.widen() + updates.widen()).to(x.dtype), x)
     coordinates = along(axis, index, index.shape)
-    return scatter(x, updates, coordinates) if how is None else _reduce_into(x, updates, coordinates, how, include_self)
+    if how is None:
+        return _overwrite(call, x, updates, coordinates, range(x.rank))
+    return _reduce_into(x, updates, coordinates, how, include_self)
 
 
 @rule(aten.scatter_add)
