@@ -1,0 +1,267 @@
+"""Compiling cases and judging them. The kernels of a whole batch are built together."""
+
+import random
+import traceback
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fx_fuser import pipeline
+from fx_fuser.options import Options
+from fx_fuser.passes.aliases import written_by
+from fx_fuser.passes.decompose import decompositions
+from fx_fuser.runtime import arguments as args
+from fx_fuser.runtime.segment import CompiledSegment, prepare
+from fx_fuser.target import VECTOR_BYTES
+from tests.fuzz import compare
+from tests.fuzz.compare import Mismatch, Outcome
+from tests.fuzz.generate import generate
+from tests.fuzz.program import Program, spelled
+from tests.fuzz.schedules import TARGETS, chooser
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass(frozen=True)
+class Way:
+    route: str = "make_fx"  # or "torch.compile"
+    dynamic: bool | None = False  # None: sizes become symbolic once they are seen to vary
+    schedules: str = "default"  # or "proposal", or "random"
+    target: str = "own"
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Case:
+    program: Program
+    way: Way
+
+    def __str__(self):
+        imports = "import torch\n\nfrom tests.fuzz.program import Input, Program\nfrom tests.fuzz.run import Way, check"
+        return f"{imports}\n\nprogram = {self.program}\ncheck(program, {spelled(self.way)})\n"
+
+
+@dataclass(frozen=True)
+class Failure:
+    case: Case
+    error: Exception
+    schedules: tuple
+
+    @property
+    def kind(self):
+        """What must stay the same while the case shrinks."""
+        if isinstance(self.error, Mismatch):
+            return str(self.error).split(":")[0]
+        return f"{type(self.error).__name__} in {traceback.extract_tb(self.error.__traceback__)[-1].name}"
+
+    def __str__(self):
+        places = [] if isinstance(self.error, Mismatch) else traceback.format_tb(self.error.__traceback__)[-3:]
+        notes = "\n".join(
+            [f"{''.join(places)}{type(self.error).__name__}: {str(self.error)[:1500]}", *map(str, self.schedules)]
+        )
+        return "".join(f"# {line}\n" for line in notes.splitlines()) + str(self.case)
+
+
+class Untraceable(Exception):
+    """PyTorch itself cannot make a right graph of the program."""
+
+
+def draw(seed, ways=1):
+    """One program, to be run in several ways. With more than one, the first is how a user would run it."""
+    rng = random.Random(f"ways of {seed}")
+    route, dynamic = rng.choices(
+        (("make_fx", False), ("make_fx", True), *(("torch.compile", d) for d in (False, True, None))), (87, 8, 2, 2, 1)
+    )[0]
+    program = generate(seed, calls=1 if dynamic is False else rng.choice((2, 3, 3, 6)))
+    cases = [Case(program, Way(route, dynamic))] if ways > 1 else []
+    while len(cases) < ways:
+        schedules = rng.choice(("default", "proposal", "random"))
+        target = rng.choice(("own", *TARGETS))
+        cases.append(Case(program, Way(route, dynamic, schedules, target, rng.randrange(1000))))
+    return cases
+
+
+def check(program, way=Way()):
+    for failure in run([Case(program, way)]):
+        raise failure.error
+
+
+def run(cases, compiler="auto", tally=None):
+    """The failures among these cases. `tally` counts what was tested."""
+    tally = Counter() if tally is None else tally
+    trials = [_Trial(case, Options(compiler=compiler), tally) for case in cases]
+    for trial in trials:
+        trial.attempt(trial.compile)
+    try:
+        prepare([request for trial in trials for request in trial.requests])
+    except Exception:
+        tally["batches built one by one"] += 1  # the call of the case that is to blame raises again
+    for trial in trials:
+        trial.attempt(trial.judge)
+    return [trial.failure for trial in trials if trial.failure]
+
+
+class _Retargeted:
+    """Schedules for another GPU, and builds for the real one."""
+
+    def __init__(self, device, target):
+        self._device, self.target = device, replace(device.target, **TARGETS[target])
+
+    def __getattr__(self, name):
+        return getattr(self._device, name)
+
+
+_retargeted = cache(_Retargeted)
+
+
+class _Trial:
+    def __init__(self, case, options, tally):
+        self.case, self.options, self.tally = case, options, tally
+        self.program, self.way = case.program, case.way
+        self.requests, self.chosen, self.segments = [], [], []
+        self.failure, self.over = None, False
+        self._choose = chooser(self.way.schedules, self.way.seed, self.chosen)
+
+    def attempt(self, step):
+        if self.over:
+            return
+        try:
+            with mock.patch.object(pipeline, "CompiledSegment", self._segment):
+                step()
+        except Untraceable as error:
+            print("UNTRACEABLE", self.way.route, repr(error.__cause__)[:200], self.program.lines)
+            self.over = True
+            self.tally["cases that PyTorch cannot trace"] += 1
+        except Exception as error:
+            self.over, self.failure = True, Failure(self.case, error, tuple(self.chosen))
+
+    def _segment(self, *arguments, **settings):
+        segment = CompiledSegment(*arguments, **{**settings, "choose": self._choose})
+        segment.device = _retargeted(segment.device, self.way.target)
+        self.segments.append(segment)
+        return segment
+
+    def compile(self):
+        if self.way.route == "torch.compile":
+            return
+        with _blaming_pytorch():
+            self.traced = _trace(self.program, self.way.dynamic, decompositions())
+        with mock.patch.object(pipeline, "prepare", lambda requests: None):
+            fused = pipeline.fuse_graph(self.traced.graph, self.options, guarded=self.way.seed % 2 == 0)
+        self.fused = fx.GraphModule(self.traced, fused.graph)
+        self.requests = [_request(step) for step in fused.steps if isinstance(step, pipeline.FusedSegment)]
+
+    def judge(self):
+        function = self._compiled("fx_fuser") if self.way.route == "torch.compile" else torch.no_grad()(self.fused)
+        for call in self.program.calls:
+            arguments = self.program.arguments(call, DEVICE)
+            if call and self.way.route == "make_fx" and not _guards_hold(self.traced, arguments):
+                continue
+            allowed = compare.intervals(self.program, call)
+            try:
+                self._compare(Outcome.of(function, arguments), call, allowed)
+            except Exception:
+                self._require_traceable(call, allowed)
+                raise
+            self.tally["calls"] += 1
+            for name, x in allowed.items():
+                kind = "unchecked" if x is None else "exact" if x.is_exact else "bounded"
+                self.tally[f"{kind} results"] += name.startswith("result")
+        self._count()
+
+    def _compare(self, found, call, allowed):
+        arguments = self.program.arguments(call, DEVICE)
+        eager = Outcome.of(self.program.with_gradients(self.program.function(DEVICE)), arguments)
+        compare.compare_types(found, eager)
+        compare.compare_values(found, allowed)
+        traced = [partial(self._foretold, call), partial(self._unfused, call)]
+        if self.way.route == "make_fx" and self.program.mutates:
+            # Functionalization leaves it to AOTAutograd to make the views of a changed input again.
+            traced.insert(0, lambda: Outcome.of(self.traced, self.program.arguments(call, DEVICE)))
+        compare.compare_layouts(found, eager, traced)
+
+    def _foretold(self, call):
+        """The rules by which tracing predicts strides do not always agree with eager."""
+        arguments = self.program.arguments(call, DEVICE)
+        with FakeTensorMode() as mode:
+            function = self.program.with_gradients(self.program.function(DEVICE))
+            return Outcome.of(function, [mode.from_tensor(x) for x in arguments])
+
+    def _require_traceable(self, call, allowed):
+        """Where PyTorch's own graph of the program fails, or is wrong in an exact value, no backend can be right."""
+        with _blaming_pytorch():
+            exact = {name: x if x is not None and x.is_exact else None for name, x in allowed.items()}
+            compare.compare_values(self._unfused(call), exact)
+
+    def _unfused(self, call):
+        if self.way.route == "make_fx":
+            function = torch.no_grad()(_trace(self.program, self.way.dynamic, {}))
+        else:
+            function = self._compiled("aot_eager")
+        return Outcome.of(function, self.program.arguments(call, DEVICE))
+
+    def _compiled(self, backend):
+        options = {"options": {"compiler": self.options.compiler}} if backend == "fx_fuser" else {}
+        function = torch.compile(self.program.function(DEVICE), backend=backend, dynamic=self.way.dynamic, **options)
+        return self.program.with_gradients(function)
+
+    def _count(self):
+        for segment in self.segments:
+            if segment.failure:
+                raise segment.failure
+            for launch in (launch for variant in segment.variants for launch in variant.program.launches):
+                assert launch.kernel.shared_bytes <= segment.device.target.shared_bytes, "too much shared memory"
+                self.tally["kernels"] += 1
+        for schedule in self.chosen:
+            self.tally[f"{schedule.scheduler} schedules"] += 1
+            for flag in ("cluster", "staged", "backwards"):
+                self.tally[f"schedules with {flag}"] += getattr(schedule, flag)
+            self.tally["schedules with peel"] += schedule.tilings[-1].peel is not None
+
+
+@contextmanager
+def _blaming_pytorch():
+    try:
+        yield
+    except Exception as error:
+        raise Untraceable from error
+
+
+def _trace(program, dynamic, table):
+    """The graph that AOTAutograd would make of forward and backward together, in a fraction of its time."""
+    mode, arguments = "symbolic" if dynamic else "fake", program.arguments(0, DEVICE)
+    function = program.with_gradients(program.function(DEVICE))
+    if program.mutates:
+        function = torch.func.functionalize(function)
+    traced = make_fx(lambda *xs: function(*xs), table, mode)(*arguments)
+    if program.cotangents and any(map(written_by, traced.graph.nodes)):  # some backward formulas work in place
+        function = torch.func.functionalize(traced)
+        traced = make_fx(lambda *xs: function(*xs), table, mode)(*(x.detach() for x in arguments))
+    traced.graph.eliminate_dead_code()
+    return traced
+
+
+def _guards_hold(traced, arguments):
+    examples = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
+    shapes = examples[0].fake_mode.shape_env
+    return shapes.evaluate_guards_for_args(examples, arguments, ignore_static=False)
+
+
+def _request(step):
+    """The variant that the first call will ask for."""
+    segment, examples = step.compiled, [argument.meta["val"] for argument in step.conversion.arguments]
+    sizes = {symbol: _hint(args.read_size(source, examples)) for symbol, source in segment.sources.items()}
+    tensors = {node.position: examples[node.position] for node in args.tensor_inputs(segment.fusion)}
+    misaligned = (place for place, x in tensors.items() if _hint(x.storage_offset()) * x.itemsize % VECTOR_BYTES)
+    return segment, sizes, frozenset(misaligned)
+
+
+def _hint(size):
+    return size if isinstance(size, int) else int(size.node.hint)

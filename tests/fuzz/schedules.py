@@ -1,0 +1,97 @@
+"""Other ways to run a fusion than the default: any proposal, any valid schedule, and smaller GPUs."""
+
+import random
+from dataclasses import replace
+
+from fx_fuser.ir import index as ix
+from fx_fuser.schedule import proposals
+from fx_fuser.schedule.schedule import Schedule, Tiling
+from fx_fuser.schedule.validate import ScheduleError, validate
+from fx_fuser.target import WARP
+
+# With so few processors, a small tensor gets the schedule of a large one.
+TARGETS = {
+    "own": {},
+    "tiny": {"processors": 1, "threads_per_processor": 1024, "l2_bytes": 1 << 10},
+    "small": {"processors": 4, "l2_bytes": 16 << 10},
+    "sm_80": {"arch": 80, "processors": 2, "shared_bytes": 48 << 10, "l2_bytes": 4 << 10},
+}
+_ATTEMPTS = 300
+_MAX_POINTS = 32  # in one thread's tile, which sets the time to build
+_MAX_THREADS = 20_000  # beyond one for each element, which sets the time to emulate
+
+
+def chooser(kind, seed, chosen):
+    """`kind` is "default", "proposal" or "random". Every proposal must be valid. `chosen` collects the choices."""
+    rng = random.Random(seed)
+
+    def choose(problem):
+        proposed = list(proposals(problem))
+        for schedule in proposed:
+            try:
+                validate(problem.part, schedule, problem.target, problem.facts.scratch())
+            except ScheduleError as error:
+                raise AssertionError(f"a proposal is not valid: {error}\n{schedule}") from error
+        schedule = proposed[0] if kind == "default" else rng.choice(proposed)
+        if kind == "random":
+            schedule = random_schedule(problem, rng) or schedule
+        chosen.append(schedule)
+        return schedule
+
+    return choose
+
+
+def random_schedule(problem, rng):
+    """Draws know little about what is valid, so that `validate` is tested too."""
+    facts = problem.facts
+    elements = facts.hint(ix.product(axis.stop for axis in problem.part.axes))
+    for _ in range(_ATTEMPTS):
+        schedule = _draw(problem, rng)
+        points = ix.product(tiling.unroll * tiling.vector for tiling in schedule.tilings)
+        if points > _MAX_POINTS or facts.hint(schedule.blocks) * schedule.threads > 2 * elements + _MAX_THREADS:
+            continue
+        try:
+            validate(problem.part, schedule, problem.target, facts.scratch())
+        except ScheduleError:
+            continue
+        validate(problem.part, schedule, problem.target, facts)
+        return schedule
+    return None
+
+
+def _draw(problem, rng):
+    part = problem.part
+    axes = list(problem.order) if rng.random() < 0.6 else rng.sample(part.axes, len(part.axes))
+    groups = []
+    for axis in axes:
+        alike = groups and all((axis in over) == (groups[-1][-1] in over) for over in part.reduced)
+        if groups and rng.random() < (0.5 if alike else 0.1):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    if not groups or rng.random() < 0.05:
+        groups.insert(rng.randint(0, len(groups)), [])
+    threads = [rng.choice((1, 1, 1, 2, 3, 4, 5, 8, 16, 32, 64)) for _ in groups]
+    while ix.product(threads) % WARP:
+        threads[rng.randrange(len(groups))] *= 2
+    tilings = [_tiling(problem, rng, tuple(group), count) for group, count in zip(groups, threads, strict=True)]
+    if rng.random() < 0.3:
+        last, direct = tilings[-1], [access for access in part.accesses if len(access.operands) == 1]
+        start = ix.substitute(rng.choice(direct).index, dict.fromkeys(last.axes, 0)) if direct else 0
+        tilings[-1] = _covering(problem, rng, replace(last, vector=rng.choice((2, 4, 8)), peel=start))
+    flags = {flag: rng.random() < 0.3 for flag in ("cluster", "staged", "recompute", "prefetch", "backwards")}
+    return Schedule(rng.choice(("random", "normalization")), tuple(tilings), **flags)
+
+
+def _tiling(problem, rng, axes, threads):
+    tiling = Tiling(axes, threads=threads, unroll=rng.choice((1, 1, 1, 2, 3, 4)))
+    vector = rng.choice([lanes for lanes in (1, 1, 2, 3, 4, 8, 16) if ix.divides(lanes, tiling.extent)])
+    return _covering(problem, rng, replace(tiling, vector=vector))
+
+
+def _covering(problem, rng, tiling):
+    """Blocks and steps that reach the end, sometimes with room to spare."""
+    tiles = max(1, -(-problem.facts.hint(tiling.vectors) // tiling.tile)) + (rng.random() < 0.1)
+    few = rng.choice((1, 1, 1, 2, 3, 4))
+    blocks, steps = rng.choice(((None, 1), (tiles, 1), (few, None), (few, -(-tiles // few))))
+    return replace(tiling, blocks=blocks, steps=steps)
