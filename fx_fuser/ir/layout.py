@@ -34,3 +34,15 @@ def span(shape: Sequence[Index], strides: Sequence[Index]) -> Index:
     if any(at_most(extent, 0) for extent in shape):
         return 0
     return 1 + total((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+
+
+def overlaps(shape: Shape, strides: Shape) -> bool:
+    """Whether two elements must share an address: a step retraces another axis, or there is too little room."""
+    if 0 in shape:
+        return False
+    long = [(extent, stride) for extent, stride in zip(shape, strides, strict=True) if at_most(2, extent)]
+    for place, (extent, stride) in enumerate(long):
+        others = (other for at, (_, other) in enumerate(long) if at != place)
+        if stride == 0 or any(other % stride == 0 and at_most(other // stride, extent - 1) for other in others):
+            return True
+    return at_most(span(shape, strides), product(shape) - 1)

@@ -9,7 +9,7 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.build import IllFormed, normal_strides, require
 from fx_fuser.ir.dtypes import C_NAMES, dtype_name
 from fx_fuser.ir.index import Expr, Index, Shape, Symbol
-from fx_fuser.ir.layout import span
+from fx_fuser.ir.layout import overlaps
 from fx_fuser.ir.nodes import (
     Cast,
     Concat,
@@ -144,7 +144,7 @@ def _check_output(name: str, output: Output, inputs: frozenset[Input]) -> None:
     value, into = output.value, output.into
     if len(output.strides) != len(value.shape):
         raise IllFormed(f"{name} has {len(output.strides)} strides for {len(value.shape)} axes")
-    if _overlaps(value.shape, output.strides):
+    if overlaps(value.shape, output.strides):
         raise IllFormed(f"{name} overlaps itself: shape {list(value.shape)}, strides {list(output.strides)}")
     if into is None:
         return
@@ -156,15 +156,3 @@ def _check_output(name: str, output: Output, inputs: frozenset[Input]) -> None:
         raise IllFormed(f"{name} is {types}")
     if normal_strides(value.shape, output.strides) != normal_strides(into.shape, into.strides):
         raise IllFormed(f"{name} has strides {list(output.strides)}, but {where} has {list(into.strides)}")
-
-
-def _overlaps(shape: Shape, strides: Shape) -> bool:
-    """Whether two elements must share an address: a step retraces another axis, or there is too little room."""
-    if 0 in shape:
-        return False
-    long = [(extent, stride) for extent, stride in zip(shape, strides, strict=True) if ix.at_most(2, extent)]
-    for place, (extent, stride) in enumerate(long):
-        others = (other for at, (_, other) in enumerate(long) if at != place)
-        if stride == 0 or any(other % stride == 0 and ix.at_most(other // stride, extent - 1) for other in others):
-            return True
-    return ix.at_most(span(shape, strides), ix.product(shape) - 1)

@@ -93,8 +93,9 @@ class Inliner:
                 target, checks = _resolve(source_node.shape, coordinates, values, mask)
                 return checked((yield source_node, target, mask), checks)
             case nodes.Reduce():
-                points = product(*(range(node.operands[0].shape[axis]) for axis in node.axes))  # type: ignore[arg-type]
-                return (yield from self._reduce(node, index, list(points), mask, frozenset()))
+                lengths = [node.operands[0].shape[axis] for axis in node.axes]
+                points = [] if 0 in lengths else list(product(*map(range, lengths)))  # type: ignore[arg-type]
+                return (yield from self._reduce(node, index, points, mask, frozenset()))
         operands = tuple((yield from _each(node.operands, index, mask)))
         match node:
             case nodes.Elementwise(op=op):

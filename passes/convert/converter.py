@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fx_fuser.ir.build import IllFormed, require
 from fx_fuser.ir.dtypes import C_NAMES, dtype_name
+from fx_fuser.ir.layout import overlaps
 from fx_fuser.ir.nodes import Node, Scatter
 from fx_fuser.ir.reducers import PROD, SUM
 from fx_fuser.passes.convert.registry import aten, has_rule, is_view
@@ -75,6 +76,7 @@ class Converter:
         segment = self._segment()
         try:
             segment.add(node)
+            _check_overlap(node, Sizes(self._sources))
         except IllFormed as error:
             return str(error)
         if self._deterministic and any(map(_depends_on_timing, segment.origins)):
@@ -115,6 +117,12 @@ def _check_storage(node: fx.Node) -> None:
         require(node.all_input_nodes[0].op == "placeholder", "it writes into a tensor that is not a graph input")
     elif any(user.target in _READS_STORAGE for user in node.users):
         require(fixed_offset(node) == 0, "as_strided depends on the storage offset of its result")
+
+
+def _check_overlap(node: fx.Node, sizes: Sizes) -> None:
+    """`slice_scatter` and `copy_` keep their operand's strides, even those of sliding windows."""
+    for tensor in () if is_view(node) else _tensors(node):
+        require(not overlaps(sizes.shape(tensor.shape), sizes.shape(tensor.stride())), "its result overlaps itself")
 
 
 def _layout(tensor: torch.Tensor) -> Iterator[tuple[Any, Any]]:

@@ -23,7 +23,7 @@ from fx_fuser.toolchain import CompilerName
 from tests.fuzz.run import DEVICE, draw, run
 from tests.fuzz.shrink import shrink
 
-_BATCH = 40
+_BATCH = 100
 _SEEDS_APART = 1_000_000
 
 

@@ -89,8 +89,10 @@ def draw(seed, ways=1):
 
 
 def check(program, way=Way()):
-    for failure in run([Case(program, way)]):
+    tally = Counter()
+    for failure in run([Case(program, way)], tally=tally):
         raise failure.error
+    assert tally["calls"], "PyTorch cannot trace the program"
 
 
 def run(cases, compiler="auto", tally=None):
@@ -99,13 +101,26 @@ def run(cases, compiler="auto", tally=None):
     trials = [_Trial(case, Options(compiler=compiler), tally) for case in cases]
     for trial in trials:
         trial.attempt(trial.compile)
-    try:
-        prepare([request for trial in trials for request in trial.requests])
-    except Exception:
-        tally["batches built one by one"] += 1  # the call of the case that is to blame raises again
+    _build(trials)
     for trial in trials:
         trial.attempt(trial.judge)
     return [trial.failure for trial in trials if trial.failure]
+
+
+def _build(trials):
+    """A failure halves the batch, until it is one case's own."""
+    requests = [request for trial in trials for request in trial.requests]
+    if len(trials) == 1:
+        trials[0].attempt(lambda: prepare(requests))
+        return
+    try:
+        prepare(requests)
+    except Exception:
+        for trial in trials:
+            trial.chosen.clear()
+            trial.rng.seed(trial.way.seed)
+        _build(trials[: len(trials) // 2])
+        _build(trials[len(trials) // 2 :])
 
 
 class _Retargeted:
@@ -127,7 +142,8 @@ class _Trial:
         self.program, self.way = case.program, case.way
         self.requests, self.chosen, self.segments = [], [], []
         self.failure, self.over = None, False
-        self._choose = chooser(self.way.schedules, self.way.seed, self.chosen)
+        self.rng = random.Random(self.way.seed)
+        self._choose = chooser(self.way.schedules, self.rng, self.chosen)
 
     def attempt(self, step):
         if self.over:
@@ -153,8 +169,8 @@ class _Trial:
             return
         with _blaming_pytorch():
             self.traced = _trace(self.program, self.way.dynamic, decompositions())
-        with mock.patch.object(pipeline, "prepare", lambda requests: None):
-            fused = pipeline.fuse_graph(self.traced.graph, self.options, guarded=self.way.seed % 2 == 0)
+        guarded = self.way.seed % 2 == 0
+        fused = pipeline.fuse_graph(self.traced.graph, self.options, guarded, build=lambda requests: None)
         self.fused = fx.GraphModule(self.traced, fused.graph)
         self.requests = [_request(step) for step in fused.steps if isinstance(step, pipeline.FusedSegment)]
 

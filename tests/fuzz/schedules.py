@@ -1,6 +1,5 @@
 """Other ways to run a fusion than the default: any proposal, any valid schedule, and smaller GPUs."""
 
-import random
 from dataclasses import replace
 
 from fx_fuser.ir import index as ix
@@ -21,9 +20,8 @@ _MAX_POINTS = 32  # in one thread's tile, which sets the time to build
 _MAX_THREADS = 20_000  # beyond one for each element, which sets the time to emulate
 
 
-def chooser(kind, seed, chosen):
+def chooser(kind, rng, chosen):
     """`kind` is "default", "proposal" or "random". Every proposal must be valid. `chosen` collects the choices."""
-    rng = random.Random(seed)
 
     def choose(problem):
         proposed = list(proposals(problem))
