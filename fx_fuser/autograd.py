@@ -1,5 +1,6 @@
 """What we ask of AOTAutograd beyond its defaults. All of it is private to torch."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import fx
 from torch._functorch import config
 from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
 
 
 def tangents_like_outputs(gm: fx.GraphModule) -> AbstractContextManager[Any]:
@@ -20,6 +22,11 @@ def tangents_like_outputs(gm: fx.GraphModule) -> AbstractContextManager[Any]:
     return config.patch(guess_tangent_strides_as_outputs=is_safe)
 
 
+def early_backward() -> AbstractContextManager[Any]:
+    """Compile a backward right after its forward, and not at its first run."""
+    return config.patch(force_non_lazy_backward_lowering=True)
+
+
 def keep_saved_tensors() -> None:
     """Decline the buffers that backward may overwrite. We never do, and they would forbid `retain_graph=True`."""
     if donated := _metadata().bw_donated_idxs:
@@ -31,6 +38,46 @@ def count_visible_outputs(gm: fx.GraphModule, role: str) -> int:
     if role == "forward":
         return _metadata().num_forward
     return len(gm.graph.output_node().args[0]) if role == "inference" else 0
+
+
+def written_inputs(outer: fx.GraphModule, inner: fx.GraphModule) -> tuple[int, ...] | None:
+    """The inputs that an inference graph changes, if counting those writes is all that AOTAutograd's wrapper does.
+
+    `outer` is Dynamo's graph, and `inner` the ATen graph that was traced from it.
+    """
+    facts = _metadata()
+    inputs, results = outer.graph.find_nodes(op="placeholder"), outer.graph.output_node().args[0]
+    if not isinstance(results, list | tuple) or len(results) != len(inner.graph.output_node().args[0]):
+        return None
+    if len(inputs) != len(inner.graph.find_nodes(op="placeholder")) or [*outer.parameters(), *outer.buffers()]:
+        return None
+    values = [node.meta.get("example_value") for node in (*inputs, *outer.graph.output_node().all_input_nodes)]
+    has_work = (
+        any(type(value) not in (FakeTensor, torch.SymInt) for value in values)
+        or facts.num_mutated_inp_runtime_indices
+        or facts.num_outputs_aliased
+        or facts.num_intermediate_bases
+        or facts.dynamic_outputs
+        or facts.tokens
+        or facts.grad_enabled_mutation is not None
+    )
+    return None if has_work else tuple(facts.mutated_graph_handled_indices_seen_by_autograd)
+
+
+def without_wrapper(
+    run: Callable[[list[Any]], Any], written: Sequence[int], examples: Sequence[Any]
+) -> Callable[..., Any] | None:
+    """The graph as Dynamo calls it, unless autograd or autocast would act on its ops. Dynamo guards both."""
+    has_gradients = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples)
+    if has_gradients or torch._C._is_any_autocast_enabled():
+        return None
+
+    def call(*inputs: Any) -> Any:
+        if written:
+            torch.autograd.graph.increment_version([inputs[place] for place in written])
+        return run([*inputs])
+
+    return call
 
 
 def _metadata() -> Any:

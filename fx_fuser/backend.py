@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
@@ -9,17 +10,19 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
-from fx_fuser.autograd import count_visible_outputs, keep_saved_tensors, tangents_like_outputs
+from fx_fuser import autograd
 from fx_fuser.options import Options, is_emulating, parse_options
 from fx_fuser.passes.decompose import decompositions
+from fx_fuser.passes.emit import emit
 from fx_fuser.passes.library import rewrite_library_calls
 from fx_fuser.passes.random import bypass_dispatcher, split_random_ops
-from fx_fuser.passes.replace import box
 from fx_fuser.passes.saving import split_joint_graph
-from fx_fuser.passes.shortcuts import call_bindings, collapse_views
+from fx_fuser.passes.shortcuts import collapse_views
 from fx_fuser.pipeline import FusedGraph, fuse_graph
+from fx_fuser.reuse import CompiledGraph, reusable, reusing
 from fx_fuser.runtime import cuda_graphs
 from fx_fuser.runtime.random import if_aligned
+from fx_fuser.runtime.segment import Request, prepare
 
 Observer = Callable[[str, FusedGraph], None]  # gets "inference", "forward" or "backward", and what became of it
 
@@ -36,60 +39,70 @@ def compile_module(
     if not is_emulating() and not _uses_gpu(gm):
         _notice_no_gpu()
         return gm.forward
-    device_type, may_record = "cpu" if is_emulating() else "cuda", options.cuda_graphs and not options.verify
-    recorder = cuda_graphs.Recorder() if may_record and not is_emulating() else None
-    compile_as = partial(partial, _compile_graph, options=options, observe=observe, recorder=recorder)
-    aligned: set[int] = set()
+    return _Compilation(gm, options, observe).compile(example_inputs)
 
-    def after_rewriting(step: Callable[..., Any]) -> Callable[..., Any]:
+
+class _Compilation:
+    """One graph of Dynamo's, which becomes an inference graph, or a forward and a backward."""
+
+    def __init__(self, gm: fx.GraphModule, options: Options, observe: Observer | None) -> None:
+        self.gm, self.options, self.observe = gm, options, observe
+        self.device_type = "cpu" if is_emulating() else "cuda"
+        self.may_record = options.cuda_graphs and not options.verify
+        self.recorder = cuda_graphs.Recorder() if self.may_record and not is_emulating() else None
+        self.aligned: set[int] = set()
+        self.unbuilt: list[Request] = []
+        self.graphs: list[CompiledGraph] = []
+
+    def compile(self, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        compilers: dict[str, Callable[..., Any]] = {
+            "inference_compiler": self._after_rewriting(partial(self._compile_graph, "inference")),
+            "fw_compiler": partial(self._compile_graph, "forward"),
+            "bw_compiler": partial(self._compile_graph, "backward"),
+        }
+        with ExitStack() as settings:
+            settings.enter_context(autograd.tangents_like_outputs(self.gm))
+            if not self.observe:
+                settings.enter_context(autograd.early_backward())
+            if not (self.observe or self.may_record):  # these need the ATen graph, which the cache does not keep
+                settings.enter_context(reusing(self.options, self.graphs))
+                compilers = {name: reusable(compiler) for name, compiler in compilers.items()}
+            compiled = aot_autograd(
+                **compilers,
+                decompositions=decompositions(),
+                partition_fn=self._after_rewriting(split_joint_graph),
+                keep_inference_input_mutations=True,
+            )(self.gm, example_inputs)
+        first = self.graphs[0]
+        if first.written is not None:
+            compiled = autograd.without_wrapper(first.run, first.written, example_inputs) or compiled
+        return if_aligned(first.aligned, compiled, otherwise=self.gm.forward)
+
+    def _after_rewriting(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def run(traced: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
-            replayed = may_record and not cuda_graphs.refusal(traced, device_type)
-            aligned.update(split_random_ops(traced.graph, device_type, replayed))
-            rewrite_library_calls(traced.graph, device_type)
+            replayed = self.may_record and not cuda_graphs.refusal(traced, self.device_type)
+            self.aligned.update(split_random_ops(traced.graph, self.device_type, replayed))
+            rewrite_library_calls(traced.graph, self.device_type)
             return step(traced, inputs, **settings)
 
         return run
 
-    compile_with_autograd = aot_autograd(
-        inference_compiler=after_rewriting(compile_as(role="inference")),
-        fw_compiler=compile_as(role="forward"),
-        bw_compiler=compile_as(role="backward"),
-        decompositions=decompositions(),
-        partition_fn=after_rewriting(split_joint_graph),
-        keep_inference_input_mutations=True,
-    )
-    with tangents_like_outputs(gm):
-        compiled = compile_with_autograd(gm, example_inputs)
-    return if_aligned(aligned, compiled, otherwise=gm.forward)
-
-
-def _compile_graph(
-    gm: fx.GraphModule,
-    example_inputs: Sequence[Any],
-    *,
-    role: str,
-    options: Options,
-    observe: Observer | None,
-    recorder: cuda_graphs.Recorder | None,
-) -> Callable[[list[Any]], Any]:
-    if role == "forward":
-        keep_saved_tensors()
-    fused = fuse_graph(gm.graph, options, guarded=True)
-    if observe:
-        observe(role, fused)
-    bypass_dispatcher(fused.graph)
-    collapse_views(fused.graph, count_visible_outputs(gm, role), inputs_are_guarded=role != "backward")
-    call_bindings(fused.graph)
-    box(fused.graph)
-    forward = fx.GraphModule(gm, fused.graph).forward
-    if recorder:
-        forward = recorder.wrap(forward, gm, role)
-
-    def run(inputs: list[Any]) -> Any:
-        return forward(inputs)
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    def _compile_graph(self, role: str, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> CompiledGraph:
+        if role == "forward":
+            autograd.keep_saved_tensors()
+        fused = fuse_graph(gm.graph, self.options, guarded=True, build=self.unbuilt.extend)
+        if role != "forward" or self.observe:  # a build's time is mostly fixed, so a forward waits for its backward
+            prepare(self.unbuilt)
+            self.unbuilt.clear()
+        if self.observe:
+            self.observe(role, fused)
+        bypass_dispatcher(fused.graph)
+        collapse_views(fused.graph, autograd.count_visible_outputs(gm, role), inputs_are_guarded=role != "backward")
+        listing = emit(fused.graph, gm)
+        run = self.recorder.wrap(listing.load(), gm, role) if self.recorder else listing.load()
+        written = autograd.written_inputs(self.gm, gm) if role == "inference" else None
+        self.graphs.append(CompiledGraph(listing, run, frozenset(self.aligned), written))
+        return self.graphs[-1]
 
 
 def _uses_gpu(gm: fx.GraphModule) -> bool:

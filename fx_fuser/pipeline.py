@@ -1,6 +1,6 @@
 """From a functional ATen graph to one that calls kernels: partition, convert, compile, replace."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from fx_fuser.passes.replace import Call, replace
 from fx_fuser.runtime.arguments import read_size
 from fx_fuser.runtime.failures import report_failure
 from fx_fuser.runtime.overlap import overlap_check
-from fx_fuser.runtime.segment import CompiledSegment, Family, prepare
+from fx_fuser.runtime.segment import CompiledSegment, Family, Request, prepare
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +34,10 @@ class FusedGraph:
     refusals: dict[fx.Node, str]  # why each node that stays on ATen does
 
 
-def fuse_graph(graph: fx.Graph, options: Options, guarded: bool) -> FusedGraph:
-    """With `guarded`, the caller vouches for each call's dtypes, devices and shapes."""
+def fuse_graph(
+    graph: fx.Graph, options: Options, guarded: bool, build: Callable[[list[Request]], None] = prepare
+) -> FusedGraph:
+    """With `guarded`, the caller vouches for each call's dtypes, devices and shapes. `build` may put the work off."""
     hoist_writes(graph)
     converter = Converter(graph, exact_math=options.exact_math, device_type="cpu" if is_emulating() else "cuda")
     calls = (node for node in graph.nodes if node.op == "call_function")
@@ -58,7 +60,7 @@ def fuse_graph(graph: fx.Graph, options: Options, guarded: bool) -> FusedGraph:
         family.add(compiled[key], [size.expr for size in sizes])
         hints |= {size.expr: int(size.hint) for size in sizes if size.hint is not None}
         steps.append(FusedSegment(step, conversion, compiled[key]))
-    prepare(family.requests_at(hints))
+    build(family.requests_at(hints))
     return FusedGraph(replace(_calls(graph, steps)), tuple(steps), refusals)
 
 
@@ -93,6 +95,7 @@ def _call(step: FusedSegment) -> Call:
     def fused(*arguments: Any) -> tuple[torch.Tensor, ...]:
         return compiled.run(*arguments)
 
+    fused.segment = compiled  # type: ignore[attr-defined]  # emitted text calls it directly
     return Call(fused, step.conversion.arguments, step.segment.outputs)
 
 

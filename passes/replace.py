@@ -43,17 +43,3 @@ def replace(steps: Sequence[fx.Node | Call]) -> fx.Graph:
             new[output] = graph.create_node("call_function", operator.getitem, (call, place), name=output.name)
             new[output].meta = {**output.meta, ALLOCATED: output.target is not COPY}
     return graph
-
-
-def box(graph: fx.Graph) -> None:
-    """Make the graph take one list and empty it, so that each input can be freed after its last use."""
-    inputs = list(graph.find_nodes(op="placeholder"))
-    with graph.inserting_before(next(iter(graph.nodes))):
-        packed = graph.placeholder("inputs")
-        for place, node in enumerate(inputs):
-            if node.users:
-                unpacked = graph.call_function(operator.getitem, (packed, place))
-                node.replace_all_uses_with(unpacked, propagate_meta=True)
-        graph.call_method("clear", (packed,))
-    for node in inputs:
-        graph.erase_node(node)

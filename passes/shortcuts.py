@@ -1,4 +1,4 @@
-"""Making the final graph cheap for the host: fewer views, and the quickest way into each ATen op.
+"""Making the final graph cheap for the host, by leaving out its views.
 
 Most of the calls between two kernels are views on the way to a matmul, and each is a trip through the dispatcher.
 """
@@ -36,21 +36,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Min": min,
 }
 
-# These parse their arguments in compiled code, where `torch.ops` matches them against a schema.
-_BINDINGS: dict[Any, Callable[..., Any]] = {
-    aten.mm.default: torch.mm,
-    aten.addmm.default: torch.addmm,
-    aten.bmm.default: torch.bmm,
-    aten.baddbmm.default: torch.baddbmm,
-    aten.convolution.default: torch.convolution,
-    aten.t.default: torch.t,
-    aten.transpose.int: torch.transpose,
-    aten.permute.default: torch.permute,
-    aten.unsqueeze.default: torch.unsqueeze,
-    aten.detach.default: torch.detach,
-}
-_METHODS: dict[Any, str] = {aten.view.default: "view", aten.sym_size.int: "size", aten.sym_stride.int: "stride"}
-
 
 def collapse_views(graph: fx.Graph, visible_outputs: int, inputs_are_guarded: bool) -> None:
     """Give an ATen op one new header on the base's memory in place of a chain of views.
@@ -73,21 +58,6 @@ def collapse_views(graph: fx.Graph, visible_outputs: int, inputs_are_guarded: bo
     for node in reversed(graph.nodes):
         if not node.users and (_is_plain_view(node) or node.target in _ARITHMETIC.values()):
             graph.erase_node(node)
-
-
-def call_bindings(graph: fx.Graph) -> None:
-    for node in list(graph.nodes):
-        if node.op != "call_function" or not isinstance(node.target, OpOverload):
-            continue
-        with graph.inserting_before(node):
-            if node.target in _BINDINGS:
-                call = graph.call_function(_BINDINGS[node.target], node.args, node.kwargs)
-            elif node.target in _METHODS:
-                call = graph.call_method(_METHODS[node.target], node.args, node.kwargs)
-            else:
-                continue
-        node.replace_all_uses_with(call, propagate_meta=True)
-        graph.erase_node(node)
 
 
 def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

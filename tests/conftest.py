@@ -5,9 +5,13 @@ import os
 
 import pytest
 import torch
+import torch._functorch.config
 
 os.environ["FX_FUSER_STRICT"] = "1"
 os.environ["FX_FUSER_EMULATE"] = "0" if torch.cuda.is_available() else "1"
+
+# Tests patch the compiler, and a graph from an earlier run would hide that.
+torch._functorch.config.enable_autograd_cache = False
 
 # pytest gives a handler to each logger that does not propagate, and with one here Dynamo writes out every graph.
 logging.getLogger("torch.__trace").propagate = True

@@ -21,6 +21,9 @@ class Reducer:
     def member_dtype(self, member: str, element: torch.dtype) -> torch.dtype:
         return torch.int64 if member == "position" else element
 
+    def __reduce__(self) -> str:
+        return self.name.upper()  # each exists once, under this name
+
     def __repr__(self) -> str:
         return self.name
 

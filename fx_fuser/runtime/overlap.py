@@ -33,6 +33,7 @@ def overlap_check(names: Sequence[str], mutated: Collection[int]) -> Callable[..
             cleared.clear()
         cleared.add(addresses)
 
+    check_disjoint.recipe = overlap_check, (names, mutated)  # type: ignore[attr-defined]  # for pickling
     return check_disjoint
 
 

@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 _compiling = threading.RLock()
 
 Sizes = Mapping[Symbol, int]
-_Request = tuple["CompiledSegment", Sizes, frozenset[int]]
+Request = tuple["CompiledSegment", Sizes, frozenset[int]]
 
 
 class CompiledSegment:
@@ -46,8 +46,16 @@ class CompiledSegment:
         self.failure: Exception | None = None
         self.family: Family | None = None
         self._guarded, self._choose = guarded, choose
+        self._saved: list[Variant] = []
         self._newest: Call = self._miss
         self.run: Call = self._miss
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The variants go without their launchers, and `restore` finds those again."""
+        settings = self.device.device, self.options, self.labels, self._guarded, self._choose
+        state = {"family": self.family, "_saved": [variant.for_running() for variant in self.variants]}
+        nodes = [variant.program.fusion.nodes for variant in self.variants] + [self.fusion.nodes]
+        return _unpickled, (nodes, self.fusion, *settings), state
 
     def variant_for(self, sizes: Sizes, misaligned: frozenset[int] = frozenset()) -> Variant | None:
         return next((variant for variant in reversed(self.variants) if variant.serves(sizes, misaligned)), None)
@@ -97,19 +105,19 @@ class Family:
         self._members[segment, tuple(names)] = None
         segment.family = self
 
-    def requests_at(self, values: Mapping[Hashable, int]) -> list[_Request]:
+    def requests_at(self, values: Mapping[Hashable, int]) -> list[Request]:
         return [
             (segment, {symbol: values[name] for symbol, name in zip(segment.sources, names, strict=True)}, frozenset())
             for segment, names in self._members
             if all(name in values for name in names)
         ]
 
-    def requests(self, caller: CompiledSegment, sizes: Sizes) -> list[_Request]:
+    def requests(self, caller: CompiledSegment, sizes: Sizes) -> list[Request]:
         names = next(names for segment, names in self._members if segment is caller)
         return self.requests_at(dict(zip(names, sizes.values(), strict=True)))
 
 
-def prepare(requests: Sequence[_Request]) -> None:
+def prepare(requests: Sequence[Request]) -> None:
     """See that each segment has a variant for these sizes and alignments, with one build for all."""
     with _compiling:
         fresh: dict[CompiledSegment, Variant] = {}
@@ -119,8 +127,24 @@ def prepare(requests: Sequence[_Request]) -> None:
                     fresh[segment] = segment._compile(sizes, misaligned)
                 except Exception as error:
                     segment._fail(error, sizes, misaligned)
-        for place in dict.fromkeys((segment.device, segment.options.compiler) for segment in fresh):
-            _build({s: variant for s, variant in fresh.items() if (s.device, s.options.compiler) == place})
+        _build_all(fresh)
+
+
+def restore(segments: Sequence[CompiledSegment]) -> None:
+    """Make unpickled segments ready to run."""
+    with _compiling:
+        while fresh := {segment: segment._saved.pop(0) for segment in segments if segment._saved}:
+            _build_all(fresh)
+
+
+def _unpickled(nodes: Sequence[Sequence[Node]], *arguments: Any) -> CompiledSegment:
+    """The nodes come first, operands before users, so that pickle never has to descend a long chain."""
+    return CompiledSegment(*arguments)
+
+
+def _build_all(fresh: Mapping[CompiledSegment, Variant]) -> None:
+    for place in dict.fromkeys((segment.device, segment.options.compiler) for segment in fresh):
+        _build({s: variant for s, variant in fresh.items() if (s.device, s.options.compiler) == place})
 
 
 def _build(fresh: Mapping[CompiledSegment, Variant]) -> None:

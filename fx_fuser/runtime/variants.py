@@ -1,7 +1,7 @@
 """Variants: a fusion compiled for some of the sizes that it can meet, and the conditions that say which."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
@@ -23,6 +23,11 @@ class Variant:
     sizes: Mapping[Symbol, Index]  # each of the fusion's symbols: a constant, or a multiple of one of the program's
     conditions: tuple[Index, ...]  # on the program's symbols: each must be at least zero
     misaligned: frozenset[int]  # the inputs that need not be aligned
+
+    def for_running(self) -> "Variant":
+        """Without the plan behind each kernel, which only a report reads."""
+        launches = tuple(replace(launch, bodies=()) for launch in self.program.launches)
+        return replace(self, program=replace(self.program, launches=launches))
 
     def serves(self, sizes: Mapping[Symbol, int], misaligned: frozenset[int]) -> bool:
         own = _own_sizes(self.sizes, sizes)

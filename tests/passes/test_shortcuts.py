@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from fx_fuser.backend import compile_module
 from fx_fuser.options import Options
+from fx_fuser.passes.aliases import is_alias
 from fx_fuser.passes.shortcuts import with_strides
 
 
@@ -34,7 +35,7 @@ def test_no_view_is_dispatched_on_the_way_to_a_matmul(device, dynamic):
         torch.testing.assert_close(compiled(x, weight), projections(x, weight), atol=1e-4, rtol=1e-4)
     (graph,) = graphs
     assert "_reinterpret_tensor" in names(graph)
-    assert not any(name in ("t", "view", "transpose") or name.endswith((".default", ".int")) for name in names(graph))
+    assert not any(is_alias(node) for node in graph.nodes)
 
 
 def test_the_caller_gets_real_views(device):
