@@ -77,8 +77,10 @@ class Emulated:
     def supervise(self, call: Call, fusion: Fusion) -> Call:
         """Let the kernels touch the arguments and nothing else, and insist that they write every output."""
         mutated = {output.into for output in fusion.outputs}
+        written = {node.position for node in mutated if node}
 
-        def supervised(*arguments: Any) -> tuple[torch.Tensor, ...]:
+        def supervised(*given: Any) -> tuple[torch.Tensor, ...]:
+            arguments = [x if place in written else _on_element_boundary(x) for place, x in enumerate(given)]
             with emulator.Memory() as memory:
                 self._thread.memory, self._thread.allocated = memory, (allocated := set[int]())
                 for node in fusion.inputs:
@@ -96,3 +98,11 @@ class Emulated:
         tensor = self._thread.memory.empty_strided(shape, strides, dtype)
         self._thread.allocated.add(id(tensor))
         return tensor
+
+
+def _on_element_boundary(argument: Any) -> Any:
+    """Weights that are mapped from a file can start at any byte. On a GPU they would have been copied."""
+    if not isinstance(argument, torch.Tensor) or argument.data_ptr() % argument.itemsize == 0:
+        return argument
+    storage = argument.untyped_storage().clone()
+    return argument.new_empty(0).set_(storage, argument.storage_offset(), argument.shape, argument.stride())

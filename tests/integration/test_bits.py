@@ -7,7 +7,10 @@ from tests.integration.watching import needs_gpu
 
 
 def each(names, arity):
-    return {name: lambda *operands, op=getattr(torch, name): op(*operands[:arity]) for name in names.split()}
+    def on_first_operands(op):
+        return lambda *operands: op(*operands[:arity])
+
+    return {name: on_first_operands(getattr(torch, name)) for name in names.split()}
 
 
 FAMILIES = {

@@ -143,3 +143,11 @@ def test_running_out_of_memory_is_eagers_error_and_is_survived(watch):
         compiled(torch.randn(2**20, device="cuda"))
     assert_close(observe(compiled, (small,))[0], [outer(small), small])
     assert not any(segment.failure for segment in watch.segments)
+
+
+def test_weights_that_start_at_any_byte(device):
+    def build():
+        mapped = torch.frombuffer(bytearray(1 + 7 * 20 * 4), dtype=torch.float32, offset=1).view(7, 20)
+        return centred, [(mapped.copy_(torch.randn(7, 20)).to(device),)]
+
+    assert_like_eager(build).assert_fused()
