@@ -1,0 +1,131 @@
+"""One entry through `torch.compile`, forward and backward. Its samples share a graph, so they share a build."""
+
+from functools import cache, partial
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fx_fuser.passes.decompose import is_library_call
+from tests.integration.watching import Watch, tensors
+from tests.opinfo import judge
+from tests.opinfo.exclusions import NOT_COMPARED, NOT_RUN
+from tests.opinfo.outcome import Outcome
+from tests.opinfo.samples import ENTRIES, draw, summary
+
+
+def check(name, settings):
+    outcome = Outcome(name)
+    if name in NOT_RUN:
+        return outcome
+    entry, device = ENTRIES[name], "cuda" if torch.cuda.is_available() else "cpu"
+    expected = []
+    for sample in draw(entry, device, settings.samples, settings.seed):
+        before = _generator_state(device)
+        try:
+            values = _run(_caller(entry), [sample])[0]
+        except Exception:
+            outcome.refused_by_eager += 1
+            continue
+        expected.append((sample, values, not torch.equal(before, _generator_state(device))))
+    if expected:
+        _check_together(entry, expected, settings, outcome)
+    return outcome
+
+
+def _check_together(entry, expected, settings, outcome):
+    samples, watch = [sample for sample, _, _ in expected], Watch()
+    try:
+        actual = _run(_compiled(entry, watch, settings), samples)
+    except Exception as error:
+        if len(expected) > 1:
+            for one in expected:
+                _check_together(entry, [one], settings, outcome)
+        elif not watch.captures or _fails_without_us(entry, samples, settings):
+            outcome.untraceable += 1
+        else:
+            outcome.failures.append(f"{_describe(samples[0])}: {type(error).__name__}: {str(error)[:400]}")
+        return
+    outcome.samples += len(samples)
+    outcome.kernels += len(watch.launches)
+    outcome.library_calls |= any(map(is_library_call, watch.unfused))
+    outcome.fallbacks = sorted({*outcome.fallbacks, *watch.fallbacks})
+    for (sample, want, is_random), got in zip(expected, actual, strict=True):
+        outcome.random += is_random
+        by_value = not is_random and entry.full_name not in NOT_COMPARED
+        if difference := _difference(entry, sample, got, want, by_value):
+            outcome.failures.append(f"{_describe(sample)}: {difference}")
+
+
+def _difference(entry, sample, got, want, by_value):
+    @cache
+    def in_float64():
+        try:
+            return _run(_caller(entry), [sample], widen=True)[0]
+        except RuntimeError:
+            return {}
+
+    for name in sorted(got.keys() | want.keys()):
+        # AOTAutograd gives zeros where eager gives no gradient.
+        if name.startswith("gradient") and want.get(name) is None and (got.get(name) is None or not got[name].any()):
+            continue
+        difference = judge.difference_in_kind(got.get(name), want.get(name))
+        if not difference and by_value and torch.is_tensor(want[name]):
+            difference = judge.difference_in_value(got[name], want[name], partial(lambda n: in_float64().get(n), name))
+        if difference:
+            return f"{name}: {difference}"
+    return None
+
+
+def _caller(entry):
+    op = entry.op
+
+    def call_each(calls):
+        return [op(*positional, **keywords) for positional, keywords in calls]
+
+    return call_each
+
+
+def _compiled(entry, backend, settings):
+    torch.compiler.reset()
+    return torch.compile(_caller(entry), backend=backend, fullgraph=True, dynamic=settings.dynamic)
+
+
+def _fails_without_us(entry, samples, settings):
+    try:
+        _run(_compiled(entry, "aot_eager", settings), samples)
+    except Exception:
+        return True
+    return False
+
+
+def _run(call_each, samples, widen=False):
+    """For each sample, its results, its inputs after the call and their gradients, by name."""
+    calls = [sample.fresh(widen) for sample in samples]
+    results = call_each(calls)
+    roots = [x for sample, result in zip(samples, results, strict=True) for x in _roots(sample, result)]
+    if roots:
+        torch.autograd.backward(roots, [_cotangent(root) for root in roots])
+    return [
+        {f"result {k}": x for k, x in enumerate(tree_leaves(result))}
+        | {f"input {k}": x for k, x in enumerate(tensors(call))}
+        | {f"gradient {k}": x.grad for k, x in enumerate(tensors(call)) if x.requires_grad}
+        for call, result in zip(calls, results, strict=True)
+    ]
+
+
+def _roots(sample, result):
+    return [x for x in tensors(result) if sample.differentiable and x.requires_grad and x.layout == torch.strided]
+
+
+def _cotangent(root):
+    """The same numbers in every dtype."""
+    numbers = torch.randn(root.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    return numbers.bfloat16().to(root.device, root.dtype)
+
+
+def _generator_state(device):
+    return torch.cuda.get_rng_state() if device == "cuda" else torch.get_rng_state()
+
+
+def _describe(sample):
+    return f"{sample.label} {summary(sample)[:200]}"
