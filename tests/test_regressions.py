@@ -21,3 +21,7 @@ def test_an_empty_reduction_over_symbolic_axes():
 def test_a_result_that_overlaps_itself_stays_on_aten():
     inputs = [tensor("x0", 33), tensor("x1", 14, 3)]
     agrees(inputs, "v0 = torch.slice_scatter(x0.unfold(0, 3, 1), x1 * 2, 0, 2, -1, 2)")
+
+
+def test_peeled_edges_do_not_take_the_vectors_masks():
+    agrees([tensor("x0", 264), tensor("x1", 1)], "v0 = torch.cat([x0, x1]).log_softmax(0)")

@@ -156,8 +156,10 @@ class _Lowering:
             if not any(walk.tiling.loops for walk in reduced):
                 # The vectors are on their way while the edges are done.
                 self.memory.fetch(load_runs(_roots(stores, states), self.tile), self.tile, self.walks)
+            edge = Tile(self.part, [*(walk.cursor for walk in others), inner.edge])
             with inner.edges():
-                self._sweep(Tile(self.part, [*(walk.cursor for walk in others), inner.edge]), others, stores, states)
+                self.scopes.hide(scalar for scalar, needs in edge.needs.items() if inner.edge.slot in needs)
+                self._sweep(edge, others, stores, states)
         with ExitStack() as loops:
             for walk in reduced:
                 loops.enter_context(walk.steps())

@@ -93,6 +93,10 @@ class Scopes:
     def let(self, c_type: str, name: object, value: str) -> None:
         self.current.body.append(Let(c_type, str(name), value))
 
+    def hide(self, keys: Iterable[Hashable]) -> None:
+        """These have other values in the current block than the outer blocks have computed."""
+        self.current.names |= dict.fromkeys(keys, "")
+
     def find(self, key: Hashable) -> str | None:
         return next((block.names[key] for block in reversed(self._open) if key in block.names), None)
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -250,6 +251,7 @@ def _blaming_pytorch():
         raise Untraceable from error
 
 
+@enable_python_dispatcher()
 def _trace(program, dynamic, table):
     """The graph that AOTAutograd would make of forward and backward together, in a fraction of its time."""
     mode, arguments = "symbolic" if dynamic else "fake", program.arguments(0, DEVICE)

@@ -1,6 +1,6 @@
 """Other ways to run a fusion than the default: any proposal, any valid schedule, and smaller GPUs."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from fx_fuser.ir import index as ix
 from fx_fuser.schedule import proposals
@@ -77,7 +77,7 @@ def _draw(problem, rng):
         last, direct = tilings[-1], [access for access in part.accesses if len(access.operands) == 1]
         start = ix.substitute(rng.choice(direct).index, dict.fromkeys(last.axes, 0)) if direct else 0
         tilings[-1] = _covering(problem, rng, replace(last, vector=rng.choice((2, 4, 8)), peel=start))
-    flags = {flag: rng.random() < 0.3 for flag in ("cluster", "staged", "recompute", "prefetch", "backwards")}
+    flags = {field.name: rng.random() < 0.3 for field in fields(Schedule) if field.type is bool}
     return Schedule(rng.choice(("random", "normalization")), tuple(tilings), **flags)
 
 
