@@ -251,17 +251,20 @@ def _blaming_pytorch():
         raise Untraceable from error
 
 
-@enable_python_dispatcher()
 def _trace(program, dynamic, table):
     """The graph that AOTAutograd would make of forward and backward together, in a fraction of its time."""
-    mode, arguments = "symbolic" if dynamic else "fake", program.arguments(0, DEVICE)
+
+    def graph_of(function, arguments):
+        with enable_python_dispatcher():
+            return make_fx(lambda *xs: function(*xs), table, "symbolic" if dynamic else "fake")(*arguments)
+
+    arguments = program.arguments(0, DEVICE)
     function = program.with_gradients(program.function(DEVICE))
     if program.mutates:
         function = torch.func.functionalize(function)
-    traced = make_fx(lambda *xs: function(*xs), table, mode)(*arguments)
+    traced = graph_of(function, arguments)
     if program.cotangents and any(map(written_by, traced.graph.nodes)):  # some backward formulas work in place
-        function = torch.func.functionalize(traced)
-        traced = make_fx(lambda *xs: function(*xs), table, mode)(*(x.detach() for x in arguments))
+        traced = graph_of(torch.func.functionalize(traced), [x.detach() for x in arguments])
     traced.graph.eliminate_dead_code()
     return traced
 
