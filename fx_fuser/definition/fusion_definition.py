@@ -24,7 +24,6 @@ from fx_fuser.ir.build import IllFormed
 from fx_fuser.ir.datatype import DataType
 from fx_fuser.ir.printer import format_fusion
 from fx_fuser.ir.value import Value
-from fx_fuser.ir.verifier import verify
 from fx_fuser.options import is_emulating
 from fx_fuser.runtime.arguments import ArgumentError
 from fx_fuser.runtime.script import definition_text, literal, script_text, tensor_text
@@ -67,7 +66,7 @@ class FusionDefinition:
         self._values: list[Any] = []
         self._is_open = self._is_complete = self._takes_vectors = False
         self._executables: dict[Hashable, Executable] = {}
-        self._segments: dict[Scheduler | None, Segments] = {}
+        self._segments: Segments = {}
         self._last: Executable | None = None
 
     def __enter__(self) -> Self:
@@ -202,10 +201,11 @@ class FusionDefinition:
         return arguments
 
     def _executable(self, arguments: list[Any], device: Device, schedule: Scheduler | None) -> Executable:
-        key: list[Hashable] = [
+        key: list[Any] = [
             (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else type(x) for x in arguments
         ]
-        key += [device, schedule, *[arguments[p] if key[p] is int else None for p in self._draft.size_arguments]]
+        sizes = [arguments[position] for position in self._draft.size_arguments]
+        key += [device, schedule, *[size for size in sizes if isinstance(size, int)]]
         executable = self._executables.get(signature := tuple(key))
         if executable is None:
             for position, x in enumerate(arguments):
@@ -222,14 +222,10 @@ class FusionDefinition:
         device = device_for(arguments, requested)
         # A schedule that is written by hand is written for the sizes at hand.
         trace = trace_for(self._statements, arguments, device.type == "cuda", symbolic=schedule is None)
-        choose = default_schedule if schedule is None else partial(by_hand, schedule)
-        try:
-            verify(trace.fusion_of(trace.outputs))
-        except IllFormed as error:
-            raise ArgumentError(f"the arguments do not fit the definition: {error}") from None
-        executable = Executable(trace, device, self._segments.setdefault(schedule, {}), choose)
-        if schedule is not None:
-            list(executable.launches())  # a refusal must reach the caller, and not pass for a failure of the compiler
+        if schedule is None:
+            return Executable(trace, device, self._segments, default_schedule)
+        executable = Executable(trace, device, {}, partial(by_hand, schedule))
+        list(executable.launches())  # a refusal must reach the caller, and not pass for a failure of the compiler
         return executable
 
     def launches_for(self, inputs: Iterable[Any], schedule: Scheduler | None = None) -> list[Launch]:

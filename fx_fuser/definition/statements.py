@@ -12,6 +12,7 @@ from fx_fuser.ir.build import IllFormed
 from fx_fuser.ir.graph import postorder
 from fx_fuser.ir.nodes import Input
 from fx_fuser.ir.value import Value
+from fx_fuser.ir.verifier import verify
 from fx_fuser.runtime.arguments import ArgumentError
 from fx_fuser.runtime.script import call_text
 
@@ -57,6 +58,10 @@ def trace_for(statements: Sequence[Statement], arguments: Sequence[Any], on_gpu:
     """The definition as it stands for these arguments. With `symbolic`, sizes that it leaves open stay open."""
     # The first run has plain numbers, so it misses no misfit and can report one in the caller's terms.
     trace = _run(statements, Trace(Sizes(symbolic=False), arguments, on_gpu))
+    try:
+        verify(trace.fusion_of(trace.outputs))
+    except IllFormed as error:
+        raise ArgumentError(f"the arguments do not fit the definition: {error}") from None
     sizes, known = Sizes(), -1
     while symbolic and known < len(sizes.bindings):
         known = len(sizes.bindings)

@@ -1,0 +1,206 @@
+"""Declaring arguments and outputs, executing, looking inside, and being refused."""
+
+import pytest
+import torch
+
+from fx_fuser import DataType, FusionDefinition
+from fx_fuser.definition.errors import DefinitionError, MissingFeature
+from fx_fuser.ir.dtypes import C_NAMES
+from fx_fuser.runtime.arguments import ArgumentError
+from tests.definition.defining import define, execute, run
+
+
+def scaled_sum(fd, x, y):
+    return [fd.ops.sum(x * y, [1])]
+
+
+def test_one_kernel_serves_many_sizes(device):
+    fd = define(scaled_sum, torch.empty(2, 2), torch.empty(2))
+    sources = set()
+    for rows in (40, 48, 57):
+        x, y = torch.randn(rows, 64, device=device), torch.randn(64, device=device)
+        torch.testing.assert_close(fd.execute([x, y]), [(x * y).sum(1)])
+        sources.add(fd.last_cuda_code())
+    assert len(sources) == 1
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x.T, lambda x: x[1:, 3:9], lambda x: x[::2, ::3], lambda x: x[:1].expand(5, -1), lambda x: x[:0]],
+    ids=["transposed", "sliced", "stepped", "expanded", "empty"],
+)
+def test_any_strides_are_taken_and_the_output_is_laid_out_as_in_eager(view, device):
+    x = view(torch.randn(8, 12, device=device))
+    fd = define(lambda fd, x: [x + 1.0], torch.empty(2, 2))
+    (y,) = fd.execute([x])
+    torch.testing.assert_close(y, x + 1)
+    assert y.stride() == (x + 1).stride() or not x.numel()
+
+
+def test_sizes_that_meet_constants_become_constants(device):
+    fd = define(lambda fd, x: [fd.ops.reshape(x, [x.size(0), 4, 6])], torch.empty(2, 2, 2))
+    x = torch.randn(5, 8, 3, device=device)
+    torch.testing.assert_close(fd.execute([x]), [x.reshape(5, 4, 6)])
+    assert "in0: float32[a0_size0, 8, 3]" in fd.fusion_ir()
+
+
+def test_a_vector_argument_gives_a_shape(device):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1], [True])
+        fd.add_output(fd.ops.reshape(x, fd.define_vector(2)))
+    x = torch.randn(24, device=device)
+    for shape in ([4, 6], [3, -1], [24, 1]):
+        torch.testing.assert_close(execute(fd, [x, shape]), [x.reshape(shape)])
+    with pytest.raises(ArgumentError, match=r"arguments 0, 1, 2 do not fit .*cannot reshape \[24\] to \[5, 5\]"):
+        fd.execute([x, [5, 5]])
+
+
+def test_every_dtype_of_the_ir(device):
+    inputs = [torch.arange(6, device=device).to(dtype) for dtype in C_NAMES]
+    outputs = run(lambda fd, *xs: [y for x in xs for y in (fd.ops.set(x), fd.ops.cast(x, DataType.Float))], *inputs)
+    assert [y.dtype for y in outputs[::2]] == list(C_NAMES)
+    torch.testing.assert_close([y.float() for y in outputs], [x.float() for x in inputs for _ in range(2)])
+
+
+def test_scalars_on_the_host(device):
+    with FusionDefinition() as fd:
+        x, on_cpu = fd.define_tensor(1), fd.define_tensor([], [], DataType.Float, is_cpu=True)
+        scale, flag = fd.define_scalar(), fd.define_scalar(DataType.Bool)
+        fd.add_output(fd.ops.where(flag, x * fd.ops.sqrt(scale), on_cpu + fd.define_constant(1)))
+    x = torch.randn(5, device=device)
+    torch.testing.assert_close(execute(fd, [x, torch.tensor(3.0), 4, True]), [x * 2])
+    torch.testing.assert_close(execute(fd, [x, torch.tensor(3.0), 4.0, False]), [torch.full_like(x, 4)])
+
+
+def test_outputs_take_their_stride_order(device):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor(sizes=[2, 3, 4], strides=[12, 4, 1])
+        fd.add_output(x, [0, 2, 1])
+        fd.add_output(fd.ops.stride_order(x, [1, 0, 2]))
+    x = torch.randn(2, 3, 4, device=device)
+    outputs = execute(fd, [x])
+    torch.testing.assert_close(outputs, [x, x])
+    assert [y.stride() for y in outputs] == [(1, 8, 2), (3, 1, 6)]
+
+
+def test_an_aliased_output_is_written_in_place_and_not_returned(device):
+    with FusionDefinition() as fd:
+        state, x = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1])
+        fd.add_output(fd.ops.permute(state, [1, 0]) + x, alias_input=state)
+        fd.add_output(state * 2.0)
+    state, x = torch.randn(2, 9, 9, device=device).clone().unbind()
+    before = state.clone()
+    torch.testing.assert_close(fd.execute([state, x]), [before * 2])
+    torch.testing.assert_close(state, before.T + x)
+    with pytest.raises(ArgumentError, match="share memory"):
+        fd.execute([state, state])
+    with pytest.raises(ArgumentError, match="overlaps itself"):
+        fd.execute([state[:1].expand(9, 9), x])
+
+
+def test_a_subclass_may_hold_the_definition(device):
+    class Increment(FusionDefinition):
+        def definition(self):
+            self.add_output(self.define_tensor(symbolic_sizes=[-1, -1], contiguous=[True, True]) + 1.0)
+
+    x = torch.randn(8, 12, device=device).T
+    torch.testing.assert_close(Increment().execute([x]), [x + 1])
+
+
+def test_from_pytorch_describes_the_layout_as_nvfuser_does():
+    fd = define(lambda fd, x: [], torch.empty(1, 8, 4, 16)[..., :8].transpose(1, 2))
+    assert "shape=[1, -1, -1, -1], contiguity=[None, True, False, True]" in repr(fd)
+    assert "stride_order=[3, 1, 2, 0]" in repr(fd)
+
+
+def test_without_a_gpu_or_the_emulator_aten_runs_it(monkeypatch):
+    monkeypatch.setenv("FX_FUSER_EMULATE", "0")
+    x, y = torch.randn(3, 20), torch.randn(20)
+    torch.testing.assert_close(run(scaled_sum, x, y), [(x * y).sum(1)])
+
+
+def test_looking_inside(capsys):
+    fd = define(scaled_sum, torch.empty(2, 2), torch.empty(2))
+    fd.fusion.print_math()
+    assert "by=sum, axes=[1]" in capsys.readouterr().out
+    fd.fusion.print_kernel()
+    assert "__global__" in capsys.readouterr().out
+    with pytest.raises(DefinitionError, match="has not been executed"):
+        fd.last_cuda_code()
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda ops, x, i: ops.bitwise_and(x, i), "fd.ops.bitwise_and: it takes integers or bools, not float32"),
+        (lambda ops, x, i: ops.add(x, i), r"fd.ops.add: shapes \[4, 6\] and \[5\] do not broadcast"),
+        (lambda ops, x, i: ops.where(x, x, x), "fd.ops.where: .*bool condition, not float32"),
+        (lambda ops, x, i: ops.reshape(x, [5, 5]), r"fd.ops.reshape: cannot reshape \[4, 6\] to \[5, 5\]"),
+        (lambda ops, x, i: ops.reshape(x, [5, -1]), "fd.ops.reshape: cannot reshape"),
+        (lambda ops, x, i: ops.reshape(x, [2.0, 12]), "each of new_shape must be an integer, not 2.0"),
+        (lambda ops, x, i: ops.permute(x, [0, 0]), "names an axis twice"),
+        (lambda ops, x, i: ops.sum(x, [2]), "fd.ops.sum: there is no axis 2 among 2"),
+        (lambda ops, x, i: ops.sum(x, dimension=1), "unexpected keyword argument 'dimension'"),
+        (lambda ops, x, i: ops.squeeze(x, [0]), "more than one element"),
+        (lambda ops, x, i: ops.expand(x, [4, 12]), r"cannot broadcast shape \[4, 6\] to \[4, 12\]"),
+        (lambda ops, x, i: ops.cat([x, i]), "do not join"),
+        (lambda ops, x, i: ops.pad(x, [-4, -4]), "trim more than"),
+        (lambda ops, x, i: ops.select(x, 4, 0), "index 4 is outside"),
+        (lambda ops, x, i: ops.gather(x, x, 0), "fd.ops.gather: .*index of float32"),
+        (lambda ops, x, i: ops.matmul(x, x), "cannot multiply shapes"),
+        (lambda ops, x, i: ops.var(i, [0]), "it takes floats, not int64"),
+        (lambda ops, x, i: ops.uniform(0, 1, [2], rng_seed=1), "must be given together"),
+        (lambda ops, x, i: ops.cast(x, DataType.ComplexFloat), "DataType.ComplexFloat is not supported"),
+        (lambda ops, x, i: ops.cast(x, torch.float16), "cannot hold a torch.dtype"),
+        (lambda ops, x, i: ops.add(x, torch.ones(1)), "cannot hold a torch.Tensor"),
+        (lambda ops, x, i: 1 if x > 0 else 2, "cannot branch"),
+    ],
+)
+def test_a_mistake_is_refused_at_its_line(write, message):
+    with FusionDefinition() as fd:
+        x, i = fd.define_tensor([4, 6]), fd.define_tensor([5], dtype=DataType.Int)
+        with pytest.raises(DefinitionError, match=message):
+            write(fd.ops, x, i)
+
+
+def test_statements_stay_in_their_own_definition():
+    with FusionDefinition() as first:
+        x = first.define_tensor([4])
+    with pytest.raises(DefinitionError, match="only inside its `with` block"):
+        first.ops.neg(x)
+    with FusionDefinition() as second, pytest.raises(DefinitionError, match="T0 belongs to another definition"):
+        second.ops.neg(x)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ([torch.ones(3, 4), torch.ones(3)], "takes 3 arguments, not 2"),
+        ([torch.ones(3, 5), torch.ones(3), 1], r"argument 0 must be .* shape \[-1, 4\], not .* \[3, 5\]"),
+        ([torch.ones(3, 4), torch.ones(3).half(), 1], "argument 1 must be a float32 .* not a float16"),
+        ([torch.ones(3, 4), 2.0, 1], "argument 1 must be .* not a float"),
+        ([torch.ones(3, 4), torch.ones(3), 1.5], "argument 2 must be an integer, not a float"),
+        (
+            [torch.ones(3, 4), torch.ones(2), 1],
+            r"arguments 0, 1 do not fit `T4 = fd.ops.add\(T3, T1\)`.*\[3\] and \[2\]",
+        ),
+        ([torch.ones(3, 4, device="meta"), torch.ones(3), 1], "argument 0 is a meta tensor"),
+    ],
+)
+def test_inputs_that_do_not_fit_are_named(inputs, message):
+    with FusionDefinition() as fd:
+        x, y, n = fd.define_tensor([-1, 4]), fd.define_tensor([-1]), fd.define_scalar(None, DataType.Int)
+        fd.add_output((fd.ops.sum(x, [1]) + y) * n)
+    with pytest.raises(ArgumentError, match=message):
+        fd.execute(inputs)
+
+
+def test_what_is_missing_is_named():
+    fd = define(lambda fd, x: [x], torch.empty(2))
+    with pytest.raises(MissingFeature, match=r"fd\.ops\.grouped_mm"):
+        fd.ops.grouped_mm()
+    with pytest.raises(MissingFeature, match=r"FusionDefinition\.sched"):
+        fd.sched.merge()
+    with pytest.raises(MissingFeature, match="profile=True"):
+        fd.execute([torch.empty(2)], profile=True)
+    assert not hasattr(fd.ops, "topk")
