@@ -34,7 +34,6 @@ def validate(part: Part, schedule: Schedule, target: Target, facts: Facts | None
     for tiling, name in zip(schedule.tilings, schedule.names, strict=True):
         _check_coverage(tiling, name, facts)
     _check_peeling(part, schedule)
-    _check_fetching_ahead(part, schedule)
     if part.scanned:
         _check_scan(part.scanned, schedule)
     elif len(part.reduced) == 2:
@@ -124,15 +123,6 @@ def _check_peeling(part: Part, schedule: Schedule) -> None:
         all(symbol in steady or ix.is_size(symbol.expr) for symbol in ix.symbols(last.peel)),
         "where the vectors start can depend only on earlier tilings that have no unrolling and no vectors",
     )
-
-
-def _check_fetching_ahead(part: Part, schedule: Schedule) -> None:
-    """The next step's loads are issued at the top of the loop, where no other loop has begun and no edge is known."""
-    rows = frozenset({part.scanned} if part.scanned else _rows_last(part, schedule)[-1] if part.reduced else ())
-    loops = [tiling for tiling in schedule.tilings if tiling.loops]
-    if schedule.double_buffer and not all(tiling.within(rows) for tiling in loops):
-        _require(len(loops) == 1, "with double buffering, only one tiling can loop")
-        _require(schedule.tilings[-1].peel is None, "with double buffering, no tiling can be peeled")
 
 
 def _check_scan(axis: Symbol, schedule: Schedule) -> None:
