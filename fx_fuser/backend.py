@@ -11,6 +11,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
 from fx_fuser import autograd
+from fx_fuser.collector import collector_paused
 from fx_fuser.options import Options, is_emulating, parse_options
 from fx_fuser.passes.decompose import decompositions
 from fx_fuser.passes.emit import emit
@@ -54,6 +55,7 @@ class _Compilation:
         self.unbuilt: list[Request] = []
         self.graphs: list[CompiledGraph] = []
 
+    @collector_paused()
     def compile(self, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         compilers: dict[str, Callable[..., Any]] = {
             "inference_compiler": self._after_rewriting(partial(self._compile_graph, "inference")),

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fx_fuser.collector import collector_paused
 from fx_fuser.ir.nodes import Fusion
 from fx_fuser.options import Options, is_emulating
 from fx_fuser.passes.aliases import written_by
@@ -34,6 +35,7 @@ class FusedGraph:
     refusals: dict[fx.Node, str]  # why each node that stays on ATen does
 
 
+@collector_paused()
 def fuse_graph(
     graph: fx.Graph, options: Options, guarded: bool, build: Callable[[list[Request]], None] = prepare
 ) -> FusedGraph:

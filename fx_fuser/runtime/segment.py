@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fx_fuser.collector import collector_paused
 from fx_fuser.ir.evaluator import evaluate
 from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.nodes import Fusion, Node
@@ -120,14 +121,20 @@ class Family:
 def prepare(requests: Sequence[Request]) -> None:
     """See that each segment has a variant for these sizes and alignments, with one build for all."""
     with _compiling:
-        fresh: dict[CompiledSegment, Variant] = {}
-        for segment, sizes, misaligned in requests:
-            if segment not in fresh and not segment.failure and not segment.variant_for(sizes, misaligned):
-                try:
-                    fresh[segment] = segment._compile(sizes, misaligned)
-                except Exception as error:
-                    segment._fail(error, sizes, misaligned)
-        _build_all(fresh)
+        _build_all(plan_variants(requests))
+
+
+@collector_paused()
+def plan_variants(requests: Sequence[Request]) -> dict[CompiledSegment, Variant]:
+    """The variants that are missing, as far as their CUDA text."""
+    fresh: dict[CompiledSegment, Variant] = {}
+    for segment, sizes, misaligned in requests:
+        if segment not in fresh and not segment.failure and not segment.variant_for(sizes, misaligned):
+            try:
+                fresh[segment] = segment._compile(sizes, misaligned)
+            except Exception as error:
+                segment._fail(error, sizes, misaligned)
+    return fresh
 
 
 def restore(segments: Sequence[CompiledSegment]) -> None:

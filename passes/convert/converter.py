@@ -35,9 +35,15 @@ class Converter:
         self._device_type = device_type
         self._deterministic = torch.are_deterministic_algorithms_enabled()
         self._trials: dict[Hashable, str | None] = {}
+        self._refusals: dict[fx.Node, str | None] = {}  # each result of an op asks about the whole op
 
     def refusal(self, node: fx.Node) -> str | None:
         """Why the node cannot go in a kernel. If None, it converts in any segment."""
+        if node not in self._refusals:
+            self._refusals[node] = self._find_refusal(node)
+        return self._refusals[node]
+
+    def _find_refusal(self, node: fx.Node) -> str | None:
         if node.target is operator.getitem and isinstance(node.args[0], fx.Node):
             if node.args[0].op != "call_function":
                 return "it unpacks an input"
