@@ -82,17 +82,16 @@ class _Lowering:
             column_team.declare(state)
         with ExitStack() as loops:
             for walk in team.kept:
-                ahead = self.schedule.double_buffer and walk.tiling.loops
+                ahead = (
+                    self.schedule.prefetch and walk is team.kept[-1] and walk.tiling.loops and walk.tiling.unroll == 1
+                )
                 if ahead:
                     self.residence.start_fetching_ahead(walk)
                 loops.enter_context(walk.steps())
                 if ahead:
                     self.residence.advance(walk)
-                if self.schedule.prefetch and walk.tiling.loops:
-                    self.memory.ahead = walk
             self._passes(per_point, carried)
             self._sweep(self.tile, team.kept, per_row, guards=team.leads)
-        self.memory.ahead = None
         column_team.combine(carried, for_all=False)
         self._sweep(self.tile, column_team.kept, at_end, guards=column_team.leads)
         prune(self.scopes.root)

@@ -7,9 +7,8 @@ from contextlib import ExitStack, contextmanager
 from fx_fuser.codegen.parameters import register_type
 from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
-from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import C_NAMES, is_narrow_float
-from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.ir.index import Symbol
 from fx_fuser.plan import scalars as sc
 from fx_fuser.plan.scalars import Load, Scalar, Store
 from fx_fuser.schedule.tile import Run, Tile
@@ -69,7 +68,6 @@ class Memory:
         self._values, self._scopes = values, values.scopes
         self.shared_bytes = 0
         self.staged: dict[Run, str] = {}  # the runs that wait in shared memory, each with its address there
-        self.ahead: Walk | None = None  # the loop whose next step is prefetched
         self._packs: dict[Run, tuple[str, list[Walk], list[Walk]]] = {}
 
     def allocate_shared(self, stem: str, c_type: str, count: int, item_bytes: int) -> str:
@@ -100,10 +98,10 @@ class Memory:
             with entries(copies, lanes):
                 self._scopes.emit(f"{name}.pin();")
 
-    def address(self, run: Run, tile: Tile, shift: Index = 0) -> str:
+    def address(self, run: Run, tile: Tile) -> str:
         for operand in run.operands:
             self._values.of(operand, tile)
-        return f"&{self._values.parameters.name(run.buffer)}[{self._values.index(run.start + shift)}]"
+        return f"&{self._values.parameters.name(run.buffer)}[{self._values.index(run.start)}]"
 
     def declare(self, run: Run, copies: Sequence[Walk], lanes: Sequence[Walk]) -> str:
         """Make registers for a run, and return what to assign it to."""
@@ -126,17 +124,6 @@ class Memory:
             for run, target in zip(runs, targets, strict=True):
                 source = f"load_shared({self.staged[run]})" if run in self.staged else self.load(run, tile)
                 self._scopes.emit(f"{target} = {source};")
-            for run in runs:
-                self._prefetch(run, tile)
-
-    def _prefetch(self, run: Run, tile: Tile) -> None:
-        walk = self.ahead
-        if walk and run.operands == (sc.TRUE,) and (stride := ix.stride_of(run.start, walk.cursor.slot)):
-            leap = walk.tiling.block_count * walk.tiling.tile
-            row = walk.cursor.slot
-            inside = row.expr - leap if walk.backwards else walk.count - 1 - row.expr - leap
-            address = self.address(run, tile, stride * (-leap if walk.backwards else leap))
-            self._scopes.emit(f"if ({self._values.index.nonnegative(inside)}) prefetch({address});")
 
 
 class Writer:

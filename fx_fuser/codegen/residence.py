@@ -60,7 +60,11 @@ class Residence:
         """Called before the loop over `rows`: load the first row."""
         runs = dict.fromkeys(self._tile.place[load][0] for load in self._part.find(Load))
         for run in runs:
-            if run.operands == (TRUE,) and rows.cursor.slot in run.needs:
+            if (
+                run.operands == (TRUE,)
+                and rows.cursor.slot in run.needs
+                and not any(w.cursor.head for w in self._walks)
+            ):
                 self._ahead[run] = name = self._values.fresh("next")
                 self._scopes.emit(f"{pack_type(run)} {name}{array_shape(*self._counters(run))[0]};")
         self._fetch_ahead(rows, 0)

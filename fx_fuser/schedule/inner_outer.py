@@ -1,7 +1,8 @@
 """Row and column reductions of the same data in one pass, as in a norm's backward.
 
 Blocks stride over the rows. A thread keeps its columns' states in registers all the while, and a second launch
-adds up the blocks.
+adds up the blocks. Loading the next row ahead into registers took an RMSNorm backward of width 4096 from 135 to 103 us
+on an H200; asking L2 for it instead gave 115.
 """
 
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from fx_fuser.schedule.schedule import Schedule, Tiling
 
 _REGISTER_FILE = 1 << 16
 _SPARE_REGISTERS = 28  # for addresses, row statistics and the values in flight
+_BLOCKS = (128, 256, 512)  # small blocks wait less at their barriers, and use the register file more evenly
 _MIN_STEPS = 2  # rows for each thread: with fewer, the partial sums outweigh the data
 
 
@@ -28,33 +30,24 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     cols = problem.vectorized(problem.among(inner))
     rows = problem.size(outer, 1 << 14)
     carried = sum(len(s.reducer.state) * max(1, s.dtype.itemsize // 4) for s in part.reductions if s.over == outer)
-    # Besides the column states, a thread holds its share of the row twice over: as loaded, and unpacked.
-    per_vector = cols.vector * carried + cols.vector * problem.loaded_bytes * 3 // 4
-    for threads, unroll in row_teams(length // cols.vector, 2, max(1, 160 // per_vector))[:3]:
-        registers = _SPARE_REGISTERS + unroll * per_vector
-        for block in (256, 512, 128):
+    states, packed = cols.vector * carried, max(1, cols.vector * problem.loaded_bytes // 4)
+    # A thread needs its share of two rows at the least, and runs best with room to unpack one of them.
+    needed, comfortable = states + 2 * packed + 4, states + 4 * packed
+    for threads, unroll in row_teams(length // cols.vector, 2, max(1, 200 // needed))[:3]:
+        for block in _BLOCKS:
             down = max(1, block // threads)
-            occupancy = min(_REGISTER_FILE // (registers * down * threads), 1024 // (down * threads))
-            scratch = down * threads * unroll * cols.vector * carried * 4
-            if not occupancy and registers * down * threads > 1.2 * _REGISTER_FILE:
+            size = down * threads
+            if (_SPARE_REGISTERS + unroll * needed) * size > _REGISTER_FILE:
                 continue
-            if down > 1 and scratch * max(1, occupancy) > problem.target.shared_bytes * 3 // 4:
+            occupancy = max(1, min(_REGISTER_FILE // (_SPARE_REGISTERS + unroll * comfortable), 1024) // size)
+            if down > 1 and size * unroll * states * 4 * occupancy > problem.target.shared_bytes * 3 // 4:
                 continue
-            blocks = max(1, min(problem.target.processors * max(1, occupancy), rows // (down * _MIN_STEPS)))
+            blocks = max(1, min(problem.target.processors * occupancy, rows // (down * _MIN_STEPS)))
             tilings = (
                 Tiling(problem.among(outer), threads=down, blocks=blocks, steps=None),
                 replace(cols, threads=threads, unroll=unroll, blocks=1),
             )
-            schedule = Schedule("inner_outer", tilings, prefetch=True, occupancy=max(1, occupancy))
-            yield schedule
-            yield replace(schedule, recompute=True)
-            fewer = max(
-                1, _REGISTER_FILE // ((registers + unroll * cols.vector * problem.loaded_bytes // 4) * down * threads)
-            )
-            fewer = min(fewer, schedule.occupancy)
-            tilings = (replace(tilings[0], blocks=min(blocks, problem.target.processors * fewer)), tilings[1])
-            yield Schedule("inner_outer", tilings, double_buffer=True, occupancy=fewer)
-            yield Schedule("inner_outer", tilings, double_buffer=True, recompute=True, occupancy=fewer)
+            yield Schedule("inner_outer", tilings, prefetch=True, recompute=True, occupancy=occupancy)
 
 
 def _columns_come_last(part: Part, inner: frozenset[Symbol], outer: frozenset[Symbol]) -> bool:

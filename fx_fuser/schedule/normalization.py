@@ -6,6 +6,7 @@ from math import log2
 
 from fx_fuser.ir.index import Symbol
 from fx_fuser.plan.part import extent
+from fx_fuser.plan.scalars import Load
 from fx_fuser.schedule.passes import reused_values
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, strip_width
@@ -28,11 +29,10 @@ def propose(problem: Problem) -> Iterator[Schedule]:
         return
     kept = problem.apart_from(reduced)
     cols = problem.vectorized(problem.among(reduced), peel=True)
-    rows = problem.size(kept, 8 * problem.target.processors)
     if length * problem.loaded_bytes <= _MAX_REGISTER_ROW:
-        yield from _rows_in_registers(problem, kept, cols, rows, length // cols.vector)
+        yield from _rows_in_registers(problem, kept, cols, max(1, length // cols.vector))
     if cols.vector * problem.major[0].dtype.itemsize >= 4 and length >= 2048:
-        yield from _rows_in_shared_memory(problem, kept, cols, rows, length // cols.vector)
+        yield from _rows_in_shared_memory(problem, kept, cols, length // cols.vector)
 
 
 def row_teams(vectors: int, wanted_unroll: float, max_unroll: int) -> list[tuple[int, int]]:
@@ -41,7 +41,7 @@ def row_teams(vectors: int, wanted_unroll: float, max_unroll: int) -> list[tuple
     def badness(choice: tuple[int, int]) -> float:
         threads, unroll = choice
         idle = threads * unroll / vectors - 1
-        scattered = threads < min(8, vectors)
+        scattered = 0 if threads >= min(8, vectors) else 0.25 if threads == 4 else 1
         return 6 * idle + abs(log2(unroll / wanted_unroll)) + 0.7 * (threads > WARP) + (threads > 512) + 2 * scattered
 
     counts = (1, 2, 4, 8, 16, *range(WARP, 1024 + 1, WARP))
@@ -49,14 +49,16 @@ def row_teams(vectors: int, wanted_unroll: float, max_unroll: int) -> list[tuple
     return sorted(((threads, unroll) for unroll, threads in fewest.items() if unroll <= max_unroll), key=badness)
 
 
-def _rows_in_registers(
-    problem: Problem, kept: tuple[Symbol, ...], cols: Tiling, rows: int, vectors: int
-) -> Iterator[Schedule]:
+def _rows_in_registers(problem: Problem, kept: tuple[Symbol, ...], cols: Tiling, vectors: int) -> Iterator[Schedule]:
     vector_bytes = max(4, problem.loaded_bytes * cols.vector)
     # With few rows the time is one row's latency, which more threads shorten.
-    crowded = rows * vectors * vector_bytes // _BYTES_IN_FLIGHT >= problem.target.resident_threads // 4
+    crowded = problem.may_reach(
+        kept, _BYTES_IN_FLIGHT * problem.target.resident_threads // (4 * vectors * vector_bytes)
+    )
     kept_values = max(1, sum(map(len, reused_values(problem.part, frozenset(cols.axes)).values())) - 1)
-    wanted = min(8, max(1, _BYTES_IN_FLIGHT / vector_bytes / kept_values)) if crowded else 1
+    all_bytes = cols.vector * sum(load.dtype.itemsize for load in problem.part.find(Load) if cols.axes[-1] in load.axes)
+    held_bytes = max(vector_bytes * kept_values, all_bytes / 2)
+    wanted = min(8, max(1, _BYTES_IN_FLIGHT / held_bytes)) if crowded else 1
     for threads, unroll in row_teams(vectors, wanted, max(1, min(16, _MAX_REGISTER_BYTES // vector_bytes)))[:4]:
         # A block should move 8 KB or more, for blocks start only so fast.
         block = _BLOCK if not crowded or unroll * vector_bytes >= 32 else 2 * _BLOCK
@@ -70,11 +72,11 @@ def _rows_in_registers(
 
 
 def _rows_in_shared_memory(
-    problem: Problem, kept: tuple[Symbol, ...], cols: Tiling, rows: int, vectors: int
+    problem: Problem, kept: tuple[Symbol, ...], cols: Tiling, vectors: int
 ) -> Iterator[Schedule]:
     target, vector_bytes = problem.target, problem.loaded_bytes * cols.vector
     needed = power_of_two_at_least(-(-vectors * vector_bytes // _STAGED_BYTES))
-    busy = power_of_two_at_least(min(target.processors // rows, vectors // 512))
+    busy = power_of_two_at_least(min(target.processors // problem.size(kept, target.processors), vectors // 512))
     for share, threads in ((1, 256), (1, 512), (2, 256), (2, 128)):
         blocks = min(target.max_cluster, max(needed * share, busy))
         steps = -(-vectors // (blocks * threads * 2))

@@ -13,22 +13,21 @@ _THREADS = 128
 _MOVED_BYTES = 64  # for each thread
 _LOADED_BYTES = 16  # for each thread: what hides the latency at full occupancy
 _LONG_ROW = 256
-_SHARED_BYTES = 3  # how many times its own bytes a thread must load from broadcast operands before sharing them pays
+_SHARED_BYTES = 2.5  # how many times its own bytes a thread must load from broadcast operands before sharing them pays
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
     sizes = dict.fromkeys((problem.block_threads or _THREADS, 256))
     inner = _inner_tiling(problem)
-    vectors = problem.facts.hint(extent(problem.order)) // inner.vector
     moved = sum(access.dtype.itemsize for access in problem.major) * inner.vector
     wanted = power_of_two_at_least(
         max(-(-_MOVED_BYTES // moved), _LOADED_BYTES // (problem.loaded_bytes * inner.vector))
     )
-    fills_card = vectors >= 2 * problem.target.resident_threads
+    fills_card = problem.may_reach(problem.order, 2 * problem.target.resident_threads * inner.vector)
     if fills_card and inner.peel is None:
         yield from _sharing_broadcasts(problem, list(sizes))
     outer = problem.apart_from(inner.axes)
-    for unroll in dict.fromkeys((min(4, wanted) if fills_card else 1, 1, 2, 4)):
+    for unroll in dict.fromkeys((min(8, wanted) if fills_card else 1, 1, 2, 4)):
         for threads in sizes:
             across = threads
             if outer:
@@ -56,10 +55,12 @@ def _sharing_broadcasts(problem: Problem, sizes: list[int]) -> Iterator[Schedule
     def shared_bytes(place: int) -> int:
         inside = frozenset(order[place + 1 :])
         ignoring = (load for load in along if order[place] not in (axes := address_axes(load)) and axes & inside)
-        return sum(load.dtype.itemsize for load in ignoring) * (problem.facts.hint(extent([order[place]])) >= 4)
+        # An operand that runs along another axis is loaded element by element.
+        costs = (load.dtype.itemsize * (1 if problem.innermost(load) is order[-1] else 4) for load in ignoring)
+        return sum(costs) * (problem.facts.hint(extent([order[place]])) >= 4)
 
     place = max(range(len(order) - 1), key=shared_bytes, default=None)
-    if place is None or shared_bytes(place) < _SHARED_BYTES * problem.loaded_bytes / 2:
+    if place is None or shared_bytes(place) < _SHARED_BYTES * problem.loaded_bytes:
         return
     cols, height = problem.vectorized(order[place + 1 :]), problem.facts.hint(extent([order[place]]))
     if cols.vector < _inner_tiling(problem).vector:

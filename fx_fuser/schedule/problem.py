@@ -98,5 +98,9 @@ class Problem:
         wide = [cursors[1].lane not in run.needs and run.width >= min(run.length, tiling.vector) for run in runs]
         return sum(weight for weight, good in zip(weights, wide, strict=True) if good) / sum(weights)
 
+    def may_reach(self, axes: Collection[Symbol], count: int) -> bool:
+        """For a choice that costs a large problem much and a small one little: a symbolic size counts as large."""
+        return not ix.at_most(extent(axes), count - 1)
+
     def size(self, axes: Collection[Symbol], plenty: int) -> int:
         return max(1, self.facts.estimate(extent(axes), plenty))

@@ -73,8 +73,7 @@ class Schedule:
     cluster: bool = False
     staged: bool = False
     recompute: bool = False  # keep only the packed inputs between passes, and not what was computed from them
-    prefetch: bool = False  # ask L2 for a block's next rows while it works on these
-    double_buffer: bool = False
+    prefetch: bool = False  # load a block's next rows into registers while it works on these
     backwards: bool = False  # start at the end, where the kernel before left data in L2
     occupancy: int = 0  # blocks per multiprocessor that the register count must allow
 
@@ -94,11 +93,7 @@ class Schedule:
         return usual.get(count) or tuple(f"dim{place}" for place in range(count))
 
     def __str__(self) -> str:
-        flags = [
-            name
-            for name in ("cluster", "staged", "recompute", "prefetch", "double_buffer", "backwards")
-            if getattr(self, name)
-        ]
+        flags = [name for name in ("cluster", "staged", "recompute", "prefetch", "backwards") if getattr(self, name)]
         lines = [f"  {name}: {tiling}" for name, tiling in zip(self.names, self.tilings, strict=True)]
         return "\n".join([", ".join([self.scheduler, *flags]), *lines])
 

@@ -16,6 +16,7 @@ from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least
 
 _SHORTEST_SIDE = 8
+_BLOCK_BYTES = 16 << 10  # the least that a block moves
 _MAX_SQUARE_BYTES = 256  # of loads, for one thread
 _MAX_SQUARE_SCALARS = 2048
 
@@ -34,9 +35,13 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     while widest.vector > 1 and not _fits(problem, widest.vector * cols.vector):
         widest = replace(widest, vector=widest.vector // 2)
     batch = Tiling(problem.apart_from((down, across)))
-    for narrower, threads, width in product((2, 1, 4), (128, 256), (8 if cols.vector > 1 else 32, 4, 16)):
-        lanes = max(1, widest.vector // narrower)
-        rows = replace(widest, vector=lanes, unroll=max(1, 4 // (lanes * cols.vector)))
+    moved = sum(access.dtype.itemsize for access in problem.major)
+    # Short vectors down the square keep the registers few. Neighbouring warps find the rest of each sector in L1.
+    narrowings = (4, 2, 1) if cols.vector > 2 else (1, 2)
+    for narrower, threads, width in product(narrowings, (256, 128, 512), (8, 16) if cols.vector > 2 else (32, 64)):
+        lanes = max(min(2, widest.vector), widest.vector // narrower)
+        unroll = power_of_two_at_least(-(-_BLOCK_BYTES // (threads * lanes * cols.vector * moved)))
+        rows = replace(widest, vector=lanes, unroll=min(8, unroll))
         wide = min(width, power_of_two_at_least(problem.facts.hint(cols.vectors)))
         tall = min(threads // wide, power_of_two_at_least(-(-problem.facts.hint(rows.vectors) // rows.unroll)))
         tilings = (replace(batch, threads=threads // (wide * tall)), replace(rows, threads=tall))

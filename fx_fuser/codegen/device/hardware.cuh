@@ -47,8 +47,6 @@ FXF_DEVICE void await_predecessor() {
 // Waits for this thread's own copy_async calls. Other threads need a barrier after it.
 FXF_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-FXF_DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
-
 FXF_DEVICE void device_assert(bool ok, const char* message) {
   if (__builtin_expect(ok, true)) return;
   __assertfail(message, "fx_fuser", 0, "kernel", sizeof(char));

@@ -28,7 +28,6 @@ inline void sync_cluster(int line = __builtin_LINE()) { fxf_sync_cluster(line); 
 inline void fence() { fxf_fence(); }
 inline void await_predecessor() {}
 inline void wait_for_copies() { fxf_wait_for_copies(); }
-inline void prefetch(const void*) {}
 
 inline void device_assert(bool ok, const char* message) {
   if (!ok) fxf_fail_assertion(message);
