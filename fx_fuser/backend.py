@@ -13,6 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from fx_fuser import autograd
 from fx_fuser.collector import collector_paused
 from fx_fuser.options import Options, is_emulating, parse_options
+from fx_fuser.passes.attention import densify_masks, fold_constant_masks
 from fx_fuser.passes.decompose import decompositions
 from fx_fuser.passes.emit import emit
 from fx_fuser.passes.library import rewrite_library_calls
@@ -40,6 +41,8 @@ def compile_module(
     if not is_emulating() and not _uses_gpu(gm):
         _notice_no_gpu()
         return gm.forward
+    if not options.exact_math:
+        densify_masks(gm)
     return _Compilation(gm, options, observe).compile(example_inputs)
 
 
@@ -85,6 +88,8 @@ class _Compilation:
             replayed = self.may_record and not cuda_graphs.refusal(traced, self.device_type)
             self.aligned.update(split_random_ops(traced.graph, self.device_type, replayed))
             rewrite_library_calls(traced.graph, self.device_type)
+            if not self.options.exact_math:
+                fold_constant_masks(traced.graph)
             return step(traced, inputs, **settings)
 
         return run

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from fx_fuser.ir.verifier import verify
 from fx_fuser.options import Options
 from fx_fuser.program import Chooser
 from fx_fuser.runtime import arguments as args
+from fx_fuser.runtime.autotune import fastest_schedule
 from fx_fuser.runtime.call import make_call
 from fx_fuser.runtime.devices import Call, Launcher, device_of
 from fx_fuser.runtime.failures import report_failure
 from fx_fuser.runtime.variants import Variant, compile_variant
+from fx_fuser.runtime.verify import verified
 from fx_fuser.schedule import default_schedule
 
 _log = logging.getLogger(__name__)
@@ -82,13 +85,17 @@ class CompiledSegment:
 
     def _compile(self, sizes: Sizes, misaligned: frozenset[int]) -> Variant:
         verify(self.fusion)
-        target = self.device.target
-        return compile_variant(self.fusion, self.labels, sizes, misaligned, self.variants, target, self._choose)
+        device, choose = self.device.device, self._choose
+        if self.options.autotune and device.type == "cuda":
+            choose = partial(fastest_schedule, device=device, compiler=self.options.compiler)
+        return compile_variant(self.fusion, self.labels, sizes, misaligned, self.variants, self.device.target, choose)
 
     def _add(self, variant: Variant, launchers: Sequence[Launcher]) -> None:
         self._newest = make_call(self.fusion, variant, launchers, self.device, self._guarded, self._newest)
         self.variants.append(variant)
         self.run = self.device.supervise(self._newest, self.fusion)
+        if self.options.verify:
+            self.run = verified(self.run, self.fusion, self.device.device)
 
     def _fail(self, error: Exception, sizes: Sizes, misaligned: frozenset[int]) -> None:
         report_failure(error, self.fusion, sizes, misaligned)

@@ -1,0 +1,98 @@
+"""Giving attention back the fast kernels that tracing costs it.
+
+Model libraries drop a mask that hides nothing, or only the future, after looking at its values. They cannot look
+while they are traced, so the compiled graph builds the mask in full. Attention then does twice the work, or falls
+back to plain matmuls that keep every score for backward.
+"""
+
+from typing import Any, Literal
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from fx_fuser.ir.graph import postorder
+from fx_fuser.passes.aliases import is_unpacking
+
+_MASKS = ("attn_bias", "attn_mask")
+_HIDDEN = -6e4  # the bias that ATen makes of a false in a float16 mask is below this
+
+
+def densify_masks(gm: fx.GraphModule) -> None:
+    """On Dynamo's graph: lay out in full a mask that repeats along the keys, which no fused attention takes."""
+    graph = gm.graph
+    for node in graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
+        mask = _argument(node, 3, "attn_mask")
+        if isinstance(mask, fx.Node) and _repeats_along_keys(mask.meta.get("example_value")):
+            with graph.inserting_before(node):
+                _set_argument(node, 3, "attn_mask", graph.call_method("contiguous", (mask,)))
+            # What follows was traced with the contiguous result of plain matmuls.
+            with graph.inserting_after(node):
+                result = graph.call_method("contiguous", (node,))
+            result.meta = dict(node.meta)
+            node.replace_all_uses_with(result)
+            result.args = (node,)
+            gm.recompile()
+
+
+def _repeats_along_keys(mask: torch.Tensor | None) -> bool:
+    if mask is None or not mask.is_cuda or mask.dim() == 0 or mask.requires_grad:
+        return False
+    return isinstance(mask.stride(-1), int) and mask.stride(-1) == 0
+
+
+def fold_constant_masks(graph: fx.Graph) -> None:
+    """On an ATen graph: work out each mask that depends on no input, and pass `is_causal`, or nothing, in its place."""
+    patterns: dict[fx.Node, str | None] = {}
+    for node in graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if schema is None or not schema.name.startswith("aten::_scaled_dot_product_"):
+            continue
+        places = {argument.name: place for place, argument in enumerate(schema.arguments)}
+        name = next((name for name in _MASKS if name in places), None)
+        mask = name and _argument(node, places[name], name)
+        if not name or not isinstance(mask, fx.Node) or _argument(node, places["is_causal"], "is_causal"):
+            continue
+        if mask not in patterns:
+            lengths = [_argument(node, places[side], side).meta["val"].shape[-2] for side in ("query", "key")]
+            patterns[mask] = _pattern(mask, *lengths)
+        if patterns[mask]:
+            _set_argument(node, places[name], name, None)
+            _set_argument(node, places["is_causal"], "is_causal", patterns[mask] == "causal")
+
+
+def _pattern(mask: fx.Node, queries: int, keys: int) -> Literal["open", "causal"] | None:
+    steps = postorder([mask], lambda node: node.all_input_nodes)
+    if not all(isinstance(length, int) for length in (queries, keys)) or not all(map(_is_constant_op, steps)):
+        return None
+    values: dict[fx.Node, Any] = {}
+    with unset_fake_temporarily(), torch.no_grad():
+        for node in steps:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        bias = values[mask]
+        if not bias.is_floating_point():
+            return None
+        if not bias.any():
+            return "open"
+        visible = torch.ones(queries, keys, dtype=torch.bool, device=bias.device).tril()
+        return "causal" if queries == keys and torch.where(visible, bias == 0, bias < _HIDDEN).all() else None
+
+
+def _is_constant_op(node: fx.Node) -> bool:
+    if node.op != "call_function" or is_unpacking(node):
+        return node.op == "call_function"
+    name = getattr(getattr(node.target, "_schema", None), "name", "")
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return name.startswith(("aten::", "prims::")) and "empty" not in name and not is_random
+
+
+def _argument(node: fx.Node, place: int, name: str) -> Any:
+    return node.args[place] if place < len(node.args) else node.kwargs.get(name)
+
+
+def _set_argument(node: fx.Node, place: int, name: str, value: Any) -> None:
+    if place < len(node.args):
+        node.update_arg(place, value)
+    else:
+        node.update_kwarg(name, value)
