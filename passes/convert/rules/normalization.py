@@ -1,6 +1,6 @@
 """Softmax, and the gradients of the norms. The norms' forward passes are in `passes/decompose.py`.
 
-Whatever is the same for a whole row or channel is computed on that small shape, so that each element costs two fmas.
+Whatever is the same for a whole row or channel is computed on that small shape, so that each element costs little.
 """
 
 import math
@@ -77,9 +77,10 @@ def _row_norm_backward(
     rstd = rstd.to(x.dtype).reshape(per_row)
     normal = (x if mean is None else x - mean.to(x.dtype).reshape(per_row)) * rstd
     scaled = grad if weight is None else grad * weight.to(x.dtype)
-    share = -rstd * inverse(count(x, inner), x.dtype)
-    direct = scaled * rstd if mean is None else fma(scaled, rstd, total(scaled, inner) * share)
-    return fma(normal, total(scaled * normal, inner) * share, direct), total(grad * normal, outer), total(grad, outer)
+    # The terms cancel before rstd scales them, or a flat row's large rstd would magnify a rounding.
+    centred = scaled if mean is None else scaled - compound.mean(scaled, inner)
+    slope = fma(normal, -compound.mean(scaled * normal, inner), centred)
+    return slope * rstd, total(grad * normal, outer), total(grad, outer)
 
 
 @rule(aten.native_batch_norm_backward, aten.batch_norm_backward)

@@ -190,4 +190,4 @@ def _logit_backward(call: Call, grad: Value, x: Value, eps: Scalar | None) -> Va
 
 @rule(aten.native_dropout_backward, aten._masked_scale)
 def _dropout_backward(call: Call, grad: Value, mask: Value, scale: Scalar) -> Value:
-    return mask.to(call.opmath) * grad.widen() * lift(scale, call.opmath)
+    return mask.to(call.opmath) * grad.to(call.opmath) * lift(scale, call.opmath)
