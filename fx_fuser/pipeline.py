@@ -86,7 +86,9 @@ def _calls(graph: fx.Graph, steps: Sequence[fx.Node | FusedSegment]) -> list[fx.
     tensors = [node for node in inputs if node.users and _is_plain_tensor(node.meta.get("val"))]
     written = {target for node in graph.nodes for target in written_by(node)}
     if mutated := {place for place, node in enumerate(tensors) if node in written}:
-        check = overlap_check([node.name for node in tensors], mutated)
+        layouts = ((*node.meta["val"].shape, *node.meta["val"].stride()) for node in tensors)
+        varying = [place for place, layout in enumerate(layouts) if not all(isinstance(n, int) for n in layout)]
+        check = overlap_check([node.name for node in tensors], mutated, varying)
         calls.insert(len(inputs), Call(check, tuple(tensors), ()))
     return calls
 

@@ -1,5 +1,9 @@
 """Programs that once went wrong, as the fuzzer shrank them. Each is compared with eager in all that a caller sees."""
 
+import pytest
+import torch
+
+from fx_fuser.errors import FuserError
 from tests.fuzz.program import Input, Program
 from tests.fuzz.run import Way, check
 
@@ -25,3 +29,24 @@ def test_a_result_that_overlaps_itself_stays_on_aten():
 
 def test_peeled_edges_do_not_take_the_vectors_masks():
     agrees([tensor("x0", 264), tensor("x1", 1)], "v0 = torch.cat([x0, x1]).log_softmax(0)")
+
+
+def test_a_scan_of_a_repeated_value():
+    agrees([tensor("x0", 5, 40, expanded=(1,), dtype=torch.bfloat16)], "v0 = x0.cumsum(1)")
+
+
+def test_idle_threads_do_not_check_indices_that_were_written_in_place():
+    inputs = [tensor("x0", 9), tensor("x1", 45, dtype=torch.uint8)]
+    agrees(inputs, "v0 = x0[x1.long()]", "x1.add_(100)", outputs=("v0",))
+
+
+def test_inputs_that_grow_into_each_other_are_refused(device):
+    def add_to(x, y):
+        x.add_(y)
+
+    compiled, memory = torch.compile(add_to, backend="fx_fuser", dynamic=True), torch.ones(64, device=device)
+    compiled(torch.ones(9, device=device), torch.ones(9, device=device))
+    first, second = (memory.new_empty(0).set_(memory.untyped_storage(), start, [8]) for start in (0, 8))
+    compiled(first, second)
+    with pytest.raises(FuserError, match="share memory"):
+        compiled(first.resize_(12), second.resize_(12))

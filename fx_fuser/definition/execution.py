@@ -58,7 +58,8 @@ class Executable:
         self._tensors = [node.position for node in trace.inputs if node.strides is not None]
         self._written = [output.into.position for output in trace.outputs if output.into is not None]
         mutated = [self._tensors.index(position) for position in self._written]
-        self._check_overlap = overlap_check([str(position) for position in self._tensors], mutated)
+        names = [str(position) for position in self._tensors]
+        self._check_overlap = overlap_check(names, mutated, varying=range(len(names)))
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         if self._written:

@@ -46,6 +46,9 @@ def _reads_only_its_own(part: Part, temporary: Buffer, target: Buffer) -> bool:
     old = {load for load in part.find(Load) if load.buffer is target}
     if part.scatters or not {load.index for load in old} <= {store.index for store in stores}:
         return False
+    # A thread past the end repeats the last element, and would check an index that has been overwritten.
+    if not old.isdisjoint(sc.reachable(part.find(sc.Checked))):
+        return False
     if all(part.covers(store) for store in stores):
         return True
     # A reduction's result is stored by one of the threads that share it. The others must not need the old value.

@@ -11,13 +11,17 @@ from fx_fuser.runtime.arguments import ArgumentError
 _REMEMBERED = 64
 
 
-def overlap_check(names: Sequence[str], mutated: Collection[int]) -> Callable[..., None]:
-    """A function of the tensors with these names, which raises if a mutated one shares memory with another."""
-    cleared: set[tuple[int, ...]] = set()
+def overlap_check(names: Sequence[str], mutated: Collection[int], varying: Sequence[int]) -> Callable[..., None]:
+    """A function of the tensors with these names, which raises if a mutated one shares memory with another.
+
+    It remembers the addresses that passed, with the layouts of the tensors whose sizes or strides are `varying`.
+    """
+    cleared: set[tuple[object, ...]] = set()
 
     def check_disjoint(*tensors: torch.Tensor) -> None:
         addresses = tuple(map(torch.Tensor.data_ptr, tensors))
-        if addresses in cleared:
+        key = (addresses, *((tensors[p].shape, tensors[p].stride()) for p in varying)) if varying else addresses
+        if key in cleared:
             return
         reaching: list[tuple[int, int]] = []  # where each tensor that may reach the next one ends
         for place in sorted(range(len(tensors)), key=addresses.__getitem__):
@@ -31,9 +35,9 @@ def overlap_check(names: Sequence[str], mutated: Collection[int]) -> Callable[..
             reaching.append((addresses[place] + _span_bytes(tensors[place]), place))
         if len(cleared) >= _REMEMBERED:
             cleared.clear()
-        cleared.add(addresses)
+        cleared.add(key)
 
-    check_disjoint.recipe = overlap_check, (names, mutated)  # type: ignore[attr-defined]  # for pickling
+    check_disjoint.recipe = overlap_check, (names, mutated, varying)  # type: ignore[attr-defined]  # for pickling
     return check_disjoint
 
 

@@ -24,6 +24,7 @@ from tests.fuzz.run import DEVICE, draw, run
 from tests.fuzz.shrink import shrink
 
 _BATCH = 100
+_MAX_FAILURES = 8  # then the run stops
 _SEEDS_APART = 1_000_000
 
 
@@ -45,12 +46,22 @@ def parse():
 def run_batch(numbers, options):
     cases = {case: n for n in numbers for case in draw(options.seed * _SEEDS_APART + n, options.ways)}
     tally = Counter(programs=len(numbers))
-    for failure in run(list(cases), options.compiler, tally):
+    failures = run(list(cases), options.compiler, tally)
+    tally["failures"] = len(failures)
+    for failure in failures[:_MAX_FAILURES]:
         small = shrink(failure, partial(run, compiler=options.compiler), options.shrink)
         print(f"# --seed {options.seed} --first {cases[failure.case]} --programs 1\n{small}", flush=True)
-        tally["failures"] += 1
     torch.compiler.reset()
     return tally
+
+
+def collect(tallies):
+    total = Counter()
+    for tally in tallies:
+        total += tally
+        if total["failures"] >= _MAX_FAILURES:
+            break
+    return total
 
 
 def main():
@@ -69,13 +80,14 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("FX_FUSER_CACHE_DIR", cache)
         if options.jobs == 1:
-            tally = sum(map(work, batches), Counter())
+            tally = collect(map(work, batches))
         else:
             with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
-                tally = sum(pool.map(work, batches), Counter())
+                tally = collect(pool.map(work, batches))
+                pool.shutdown(cancel_futures=True)
     failures = tally.pop("failures", 0)
     print("\n".join(f"{count:8} {name}" for name, count in sorted(tally.items())))
-    print(f"{failures} failures in {options.programs} programs on {DEVICE}, in {time.monotonic() - start:.0f} s")
+    print(f"{failures} failures in {tally['programs']} programs on {DEVICE}, in {time.monotonic() - start:.0f} s")
     return int(failures > 0)
 
 
