@@ -29,15 +29,15 @@ def early_backward() -> AbstractContextManager[Any]:
 
 def keep_saved_tensors() -> None:
     """Decline the buffers that backward may overwrite. We never do, and they would forbid `retain_graph=True`."""
-    if donated := _metadata().bw_donated_idxs:
-        donated.clear()
+    if (facts := _metadata()) and facts.bw_donated_idxs:
+        facts.bw_donated_idxs.clear()
 
 
 def count_visible_outputs(gm: fx.GraphModule, role: str) -> int:
     """How many of a graph's outputs, from the first, reach the caller. The others go to autograd."""
-    if role == "forward":
-        return _metadata().num_forward
-    return len(gm.graph.output_node().args[0]) if role == "inference" else 0
+    if role == "forward" and (facts := _metadata()):
+        return facts.num_forward
+    return 0 if role == "backward" else len(gm.graph.output_node().args[0])
 
 
 def written_inputs(outer: fx.GraphModule, inner: fx.GraphModule) -> tuple[int, ...] | None:
@@ -47,7 +47,7 @@ def written_inputs(outer: fx.GraphModule, inner: fx.GraphModule) -> tuple[int, .
     """
     facts = _metadata()
     inputs, results = outer.graph.find_nodes(op="placeholder"), outer.graph.output_node().args[0]
-    if not isinstance(results, list | tuple) or len(results) != len(inner.graph.output_node().args[0]):
+    if not facts or not isinstance(results, list | tuple) or len(results) != len(inner.graph.output_node().args[0]):
         return None
     if len(inputs) != len(inner.graph.find_nodes(op="placeholder")) or [*outer.parameters(), *outer.buffers()]:
         return None
@@ -81,7 +81,9 @@ def without_wrapper(
 
 
 def _metadata() -> Any:
-    return TracingContext.get().fw_metadata
+    """What AOTAutograd knows of the graph at hand. It tells only when Dynamo is the caller."""
+    context = TracingContext.try_get()
+    return context and context.fw_metadata
 
 
 def _may_overlap_itself(tensor: torch.Tensor) -> bool:
