@@ -34,6 +34,7 @@ def validate(part: Part, schedule: Schedule, target: Target, facts: Facts | None
     for tiling, name in zip(schedule.tilings, schedule.names, strict=True):
         _check_coverage(tiling, name, facts)
     _check_peeling(part, schedule)
+    _check_prefetch(part, schedule)
     if part.scanned:
         _check_scan(part.scanned, schedule)
     elif len(part.reduced) == 2:
@@ -123,6 +124,16 @@ def _check_peeling(part: Part, schedule: Schedule) -> None:
         all(symbol in steady or ix.is_size(symbol.expr) for symbol in ix.symbols(last.peel)),
         "where the vectors start can depend only on earlier tilings that have no unrolling and no vectors",
     )
+
+
+def _check_prefetch(part: Part, schedule: Schedule) -> None:
+    """The next rows are loaded at the top of the loop over them, before any loop along them, or any edge."""
+    row = frozenset({part.scanned} if part.scanned else _rows_last(part, schedule)[-1] if part.reduced else ())
+    kept = [tiling for tiling in schedule.tilings if not tiling.within(row)]
+    if schedule.prefetch and kept and kept[-1].loops and kept[-1].unroll == 1:
+        looped = any(tiling.loops for tiling in schedule.tilings if tiling.within(row))
+        _require(not looped, "to be prefetched, a row must fit in one step")
+        _require(schedule.tilings[-1].peel is None, "a prefetched row cannot be peeled")
 
 
 def _check_scan(axis: Symbol, schedule: Schedule) -> None:

@@ -82,6 +82,7 @@ PEELED = {**WHOLE, "vector": 8, "peel": 0}
         ("centre", {}, WHOLE, {"staged": True}, "fixed number of steps"),
         ("centre", {"unroll": 2}, {**WHOLE, "steps": 10}, {"staged": True}, "stages one row"),
         ("centre", {}, {**WHOLE, "vector": 4, "steps": 1000}, {"staged": True}, "512000 bytes of shared memory"),
+        ("rows", {"blocks": 2, "steps": None}, WHOLE, {"prefetch": True}, "to be prefetched"),
         ("both", {}, WHOLE, {}, "a row must fit in one step"),
         ("both", {}, {"threads": 320}, {"cluster": True}, "cannot use a cluster"),
         ("scan", {}, WARP, {}, "cannot be split among blocks"),
