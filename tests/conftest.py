@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch._functorch.config
 
+from fx_fuser.toolchain import builder, toolkit
+
 os.environ["FX_FUSER_STRICT"] = "1"
 os.environ["FX_FUSER_EMULATE"] = "0" if torch.cuda.is_available() else "1"
 
@@ -15,6 +17,20 @@ torch._functorch.config.enable_autograd_cache = False
 
 # pytest gives a handler to each logger that does not propagate, and with one here Dynamo writes out every graph.
 logging.getLogger("torch.__trace").propagate = True
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hide-nvcc", action="store_true", help="build as on a machine with no CUDA toolkit: with NVRTC")
+
+
+def pytest_configure(config):
+    if config.getoption("--hide-nvcc"):
+        folders = os.environ["PATH"].split(os.pathsep)
+        os.environ["PATH"] = os.pathsep.join(folder for folder in folders if not os.path.exists(f"{folder}/nvcc"))
+        for name in ("CUDA_HOME", "CUDA_PATH"):
+            os.environ.pop(name, None)
+        toolkit.STANDARD_HOMES = ()
+        assert builder.choose("auto").name.lower() == "nvrtc"
 
 
 @pytest.fixture

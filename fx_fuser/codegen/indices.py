@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from fx_fuser.codegen.parameters import Divisor, Parameters, Size
+from fx_fuser.codegen.statements import Scopes
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Atom, Binary, Index, Symbol
@@ -31,10 +32,12 @@ def _magnitudes(index: Index) -> Iterator[Index | None]:
 
 
 class IndexPrinter:
-    def __init__(self, c_type: str, parameters: Parameters, lookup: Callable[[Checked], str]) -> None:
+    """A quotient or remainder of the loops' counters gets a variable, in the outermost loop that can hold it."""
+
+    def __init__(self, c_type: str, scopes: Scopes, parameters: Parameters, lookup: Callable[[Checked], str]) -> None:
         self.type = c_type
         self.aliases: dict[Index, str] = {}  # expressions that have a variable of their own
-        self._parameters, self._lookup = parameters, lookup
+        self._scopes, self._parameters, self._lookup = scopes, parameters, lookup
 
     def __call__(self, index: Index) -> str:
         if isinstance(index, int):
@@ -42,7 +45,7 @@ class IndexPrinter:
         if ix.is_size(index):
             return self._parameters.name(Size(index))
         text = ""
-        for monomial, factor in index.terms:
+        for monomial, factor in sorted(index.terms, key=lambda term: term[1] < 0):
             bare = len(index.terms) == 1 and len(monomial) == 1 and factor == 1
             factors = [self._atom(atom, bare) for atom in monomial]
             factors += [str(abs(factor))] if abs(factor) != 1 or not monomial else []
@@ -57,6 +60,8 @@ class IndexPrinter:
         )
         if ix.is_size(above) and not ix.is_size(below):
             return f"{self.operand(below, loose=True)} < {self(above + 1)}"
+        if ix.constant_term(below) == 1 and below != 1:
+            return f"{self.operand(below - 1, loose=True)} < {self.operand(above, loose=True)}"
         return f"{self.operand(above, loose=True)} >= {self.operand(below, loose=True)}"
 
     def operand(self, index: Index, loose: bool = False) -> str:
@@ -71,15 +76,25 @@ class IndexPrinter:
             return self(atom.expr)
         if isinstance(atom, Symbol):
             return self._lookup(atom.source) if isinstance(atom, Lookup) else atom.name
+        if not self._scopes.has_values(atom.expr.symbols):
+            text = self._formula(atom)
+            return text if bare else f"({text})"
+        with self._scopes.hoisted(self._scopes.depth_of(atom.expr.symbols)):
+            names = self._scopes.current.names
+            if atom not in names:
+                text = self._formula(atom)
+                names[atom] = self._scopes.fresh(max(symbol.name for symbol in atom.expr.symbols if symbol.stop))
+                self._scopes.let(self.type, names[atom], text)
+            return names[atom]
+
+    def _formula(self, atom: Binary) -> str:
         op, left, right = atom.op, atom.left, atom.right
         if op in ("min", "max"):
             return f"{'least' if op == 'min' else 'greatest'}<{self.type}>({self(left)}, {self(right)})"
         if ix.at_most(0, left):
             quick = self.type == "int" and not isinstance(right, int) and ix.is_size(right)
             divisor = self._parameters.name(Divisor(right)) if quick else self.operand(right)
-            text = f"{self.operand(left)} {op[0]} {divisor}"
-        elif isinstance(right, int) and right.bit_count() == 1:
-            text = f"{self.operand(left)} " + (f"& {right - 1}" if op == "%" else f">> {right.bit_length() - 1}")
-        else:
-            return f"{'modulo' if op == '%' else 'divide_down'}<{self.type}>({self(left)}, {self(right)})"
-        return text if bare else f"({text})"
+            return f"{self.operand(left)} {op[0]} {divisor}"
+        if isinstance(right, int) and right.bit_count() == 1:
+            return f"{self.operand(left)} " + (f"& {right - 1}" if op == "%" else f">> {right.bit_length() - 1}")
+        return f"{'modulo' if op == '%' else 'divide_down'}<{self.type}>({self(left)}, {self(right)})"

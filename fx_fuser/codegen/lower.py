@@ -114,9 +114,11 @@ class _Lowering:
         for name, digits, counts in numbers:
             whole = ix.axis_symbol(name, ix.product(counts)).expr
             for digit, value in zip(digits, unflatten(whole, counts), strict=True):
-                if digit:
+                self.scopes.root.binds |= ix.symbols(digit)
+                if digit and value == whole and index.type == "int":
+                    index.aliases[digit] = name
+                elif digit:
                     self.scopes.let(index.type, digit, index(value))
-                    self.scopes.root.binds |= ix.symbols(digit)
         for walk in self.walks:
             if not walk.tiling.loops and not walk.cursor.head:
                 walk.open()
@@ -182,7 +184,7 @@ class _Lowering:
             batches = {state: self._declare_batch(state, walks) for state in states}
             with nest(lanes=walks):
                 for prefix, scan in self.scans.items():
-                    name, element = self.values.fresh("prefix"), self.values.of(prefix.operands[0], tile)
+                    name, element = self.scopes.fresh("prefix"), self.values.of(prefix.operands[0], tile)
                     self.scopes.emit(f"const {register_type(prefix.dtype)} {name} = {scan.format(element)};")
                     self.scopes.current.names[prefix] = name
                 for state, batch in batches.items():
@@ -215,7 +217,7 @@ class _Lowering:
             if isinstance(scalar, Apply) and scalar.op.name == "div" and scalar.dtype == torch.float32:
                 numerator, denominator = scalar.operands
                 if pending(scalar) and lane not in tile.needs[denominator]:
-                    name = self.values.fresh("div")
+                    name = self.scopes.fresh("div")
                     self.scopes.emit(f"float {name}[{vectors[0].tiling.vector}];")
                     with nest(lanes=vectors):
                         self.scopes.emit(f"{name}[{lane}] = {self.values.of(numerator, tile)};")
@@ -228,7 +230,7 @@ class _Lowering:
             return None
         if not vectors[0].tiling.within(state.over):
             return None
-        name = self.values.fresh("batch")
+        name = self.scopes.fresh("batch")
         self.scopes.emit(f"{register_type(state.dtype)} {name}[{vectors[0].tiling.vector * len(state.terms)}];")
         return name
 

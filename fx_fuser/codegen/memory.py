@@ -71,7 +71,7 @@ class Memory:
         self._packs: dict[Run, tuple[str, list[Walk], list[Walk]]] = {}
 
     def allocate_shared(self, stem: str, c_type: str, count: int, item_bytes: int) -> str:
-        name = self._values.fresh(stem)
+        name = self._scopes.fresh(stem)
         with self._scopes.hoisted(1):
             self._scopes.emit(f"auto* {name} = shared_memory<{c_type}>({self.shared_bytes});")
         self.shared_bytes += -(-count * item_bytes // 16) * 16
@@ -106,7 +106,7 @@ class Memory:
     def declare(self, run: Run, copies: Sequence[Walk], lanes: Sequence[Walk]) -> str:
         """Make registers for a run, and return what to assign it to."""
         sizes, subscripts = array_shape(copies, lanes)
-        name = self._values.fresh(self._values.parameters.name(run.buffer))
+        name = self._scopes.fresh(self._values.parameters.name(run.buffer))
         self._scopes.current.names[run] = name + subscripts
         self._packs[run] = name + subscripts, list(copies), list(lanes)
         if sizes:
@@ -137,7 +137,9 @@ class Writer:
         self._lanes = {run: [w for w in walks if w.cursor.lane not in (None, run.lane)] for run in self._members}
         self._arrays: dict[Run, str] = {}
         for run, lanes in self._lanes.items():
-            name = values.fresh(values.parameters.name(run.buffer))
+            if run.length == 1 and not lanes:
+                continue  # its one value needs no array
+            name = values.scopes.fresh(values.parameters.name(run.buffer))
             sizes, subscripts = array_shape((), lanes)
             values.scopes.emit(f"{register_type(run.buffer.dtype)} {name}{sizes}[{run.length}];")
             self._arrays[run] = name + subscripts
@@ -147,8 +149,9 @@ class Writer:
         for run, stores in self._members.items():
             for store in stores:
                 value = self._values.of(self._written(store), self._tile)
-                element = self._values.index(self._tile.place[store][1])
-                self._values.scopes.emit(f"{self._arrays[run]}[{element}] = {value};")
+                if run in self._arrays:
+                    element = self._values.index(self._tile.place[store][1])
+                    self._values.scopes.emit(f"{self._arrays[run]}[{element}] = {value};")
 
     def write(self, guards: Sequence[str]) -> None:
         with ExitStack() as stack:
@@ -156,13 +159,22 @@ class Writer:
                 stack.enter_context(self._values.scopes.block(f"if ({' && '.join(guards)})"))
             for run, stores in self._members.items():
                 with nest(lanes=self._lanes[run]):
-                    address, array = self._memory.address(run, self._tile), self._arrays[run]
-                    if reducer := stores[0].combine:
-                        self._values.scopes.emit(f"{_ATOMICS[str(reducer.combine)]}({address}, {array}[0]);")
-                    else:
-                        rounds = any(self._written(store) is not store.value for store in stores)
-                        packed = f"{'pack' if rounds else 'repack'}<{C_NAMES[run.buffer.dtype]}>({array})"
-                        self._values.scopes.emit(f"store<{run.width}>({address}, {packed});")
+                    self._values.scopes.emit(self._statement(run, stores))
+
+    def _statement(self, run: Run, stores: Sequence[Store]) -> str:
+        address, array, reducer = self._memory.address(run, self._tile), self._arrays.get(run), stores[0].combine
+        rounds = any(self._written(store) is not store.value for store in stores)
+        if run.length == 1:
+            value = f"{array}[0]" if array else self._values.of(self._written(stores[0]), self._tile)
+            if reducer:
+                return f"{_ATOMICS[str(reducer.combine)]}({address}, {value});"
+            if not array and (rounds or not is_narrow_float(run.buffer.dtype)):
+                return f"store_one({address}, {value});"
+            array = array or f"{{{value}}}"
+        packed = (
+            f"{'repack' if is_narrow_float(run.buffer.dtype) and not rounds else 'pack'}<{C_NAMES[run.buffer.dtype]}>"
+        )
+        return f"store<{run.width}>({address}, {packed}({array}));"
 
     def _written(self, store: Store) -> Scalar:
         """Packing rounds two values in one instruction, so a plain store takes its value from before the rounding."""

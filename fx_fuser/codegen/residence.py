@@ -44,7 +44,7 @@ class Residence:
         self._scopes.current.names |= {(self._tile, value): name for value, name in self._filling.items()}
         self._filling = {}
         for value in self._reused.get(number, ()):
-            name = self._values.fresh("kept")
+            name = self._scopes.fresh("kept")
             sizes, subscripts = array_shape(*counters(self._tile.needs[value], self._walks))
             self._scopes.emit(f"{register_type(value.dtype)} {name}{sizes};")
             self._filling[value] = name + subscripts
@@ -65,7 +65,7 @@ class Residence:
                 and rows.cursor.slot in run.needs
                 and not any(w.cursor.head for w in self._walks)
             ):
-                self._ahead[run] = name = self._values.fresh("next")
+                self._ahead[run] = name = self._scopes.fresh("next")
                 self._scopes.emit(f"{pack_type(run)} {name}{array_shape(*self._counters(run))[0]};")
         self._fetch_ahead(rows, 0)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -82,6 +83,7 @@ class Scopes:
     def __init__(self) -> None:
         self.root = Block()
         self._open = [self.root]
+        self._taken = Counter[str]()
 
     @property
     def current(self) -> Block:
@@ -108,14 +110,17 @@ class Scopes:
         if closed.body:
             self.current.body.append(closed)
 
-    def depth_of(self, needs: Iterable[Symbol]) -> int:
-        """How many blocks must be open for these counters to have values."""
-        missing = set(needs)
-        for depth, block in enumerate(self._open, start=1):
-            missing -= block.binds
-            if not missing:
-                return depth
-        raise AssertionError(f"{missing} is out of scope")
+    def has_values(self, counters: Iterable[Symbol]) -> bool:
+        return all(any(counter in block.binds for block in self._open) for counter in counters)
+
+    def depth_of(self, counters: Iterable[Symbol]) -> int:
+        """How many blocks must be open for these counters to have the values that they have now."""
+        depths = {counter: depth for depth, block in enumerate(self._open, start=1) for counter in block.binds}
+        return max((depths[counter] for counter in counters), default=1)
+
+    def fresh(self, stem: str) -> str:
+        self._taken[stem] += 1
+        return f"{stem}_{self._taken[stem] - 1}"
 
     @contextmanager
     def hoisted(self, depth: int) -> Iterator[None]:

@@ -37,11 +37,11 @@ class Team:
     def leads(self) -> list[str]:
         """The conditions that pick one member, to store the results."""
         places = [walk.thread for walk in self.reduced] + [walk.block for walk in self.reduced if self.blocks > 1]
-        return [f"{place} == 0" for place in places if place]
+        return [f"{self._values.index(place)} == 0" for place in places if place]
 
     def declare(self, state: Accumulate) -> None:
         """A thread has a state for each of the kept positions that it holds."""
-        name = self._values.fresh(state.reducer.name)
+        name = self._scopes.fresh(state.reducer.name)
         sizes, subscripts = array_shape(self.kept, self.kept)
         self._scopes.emit(f"{self._values.state_type(state)} {name}{sizes};")
         self._scopes.current.names[state] = name + subscripts
@@ -74,7 +74,7 @@ class Team:
 
     def start_scan(self, prefix: Prefix) -> str:
         """Declare the carry. Returns the expression, in terms of an element `{}`, for the result up to it."""
-        carry = self._values.fresh("carry")
+        carry = self._scopes.fresh("carry")
         self._scopes.emit(f"{self._values.state_type(prefix)} {carry};")
         return f"{self._type}::scan({carry}, {{}}, {self._shared_slots(prefix, 1, 0)}).value"
 

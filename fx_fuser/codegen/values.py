@@ -2,7 +2,6 @@
 
 import math
 import struct
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +9,7 @@ import torch
 from fx_fuser.codegen.indices import IndexPrinter
 from fx_fuser.codegen.parameters import Parameters, register_type
 from fx_fuser.codegen.statements import Scopes
+from fx_fuser.ir.build import represent
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, is_narrow_float
 from fx_fuser.ir.graph import postorder
 from fx_fuser.plan import scalars as sc
@@ -44,12 +44,7 @@ class Values:
 
     def __init__(self, scopes: Scopes, parameters: Parameters, index_type: str) -> None:
         self.scopes, self.parameters = scopes, parameters
-        self.index = IndexPrinter(index_type, parameters, self._known)
-        self._taken = Counter[str]()
-
-    def fresh(self, stem: str) -> str:
-        self._taken[stem] += 1
-        return f"{stem}_{self._taken[stem] - 1}"
+        self.index = IndexPrinter(index_type, scopes, parameters, self._known)
 
     def of(self, root: Scalar, tile: Tile) -> str:
         def pending(scalar: Scalar) -> tuple[Scalar, ...]:
@@ -79,7 +74,7 @@ class Values:
         return name
 
     def _let(self, stem: str, c_type: str, expression: str) -> str:
-        name = self.fresh(stem)
+        name = self.scopes.fresh(stem)
         self.scopes.emit(f"const {c_type} {name} = {expression};")
         return name
 
@@ -113,7 +108,7 @@ class Values:
             case sc.Member(name=name):
                 return f"i64({args[0]}.{name})" if name == "position" else f"{args[0]}.{name}"
             case sc.Accumulate(over=over) if not over:
-                name = self.fresh(scalar.reducer.name)
+                name = self.scopes.fresh(scalar.reducer.name)
                 self.scopes.emit(f"{self.state_type(scalar)} {name};")
                 for term in scalar.terms:
                     self.scopes.emit(self.take_in(scalar, name, [self._known(operand) for operand in term]))
@@ -127,6 +122,20 @@ class Values:
             bits = f"exactly<{C_NAMES[source]}>({x})" if is_narrow_float(source) else x
             return self._let("bits", c_type, f"widen(bit_cast<{C_NAMES[target]}>({bits}))")
         converted = x if compute_dtype(source) == compute_dtype(target) else f"convert<{c_type}>({x})"
-        if is_narrow_float(target):
+        if is_narrow_float(target) and not _is_exact(scalar.operands[0], target):
             return self._let("rounded", c_type, f"round_to<{C_NAMES[target]}>({converted})")
         return x if converted is x else self._let("cast", c_type, converted)
+
+
+def _is_exact(value: Scalar, dtype: torch.dtype, depth: int = 3) -> bool:
+    """Whether a float is known to be one that `dtype` holds, as the negative or the larger of such floats is."""
+    match value:
+        case sc.Const(value=number):
+            return represent(number, dtype) == number
+        case sc.Convert(bitwise=False, operands=(source,)):
+            return source.dtype == dtype and value.dtype == torch.float32
+        case sc.Apply(op=op) if op.name in ("neg", "abs", "maximum", "minimum") and dtype.itemsize > 1:
+            return depth > 0 and all(_is_exact(operand, dtype, depth - 1) for operand in value.operands)
+        case sc.Choose():
+            return depth > 0 and all(_is_exact(operand, dtype, depth - 1) for operand in value.operands[1:])
+    return False

@@ -86,10 +86,7 @@ class Walk:
     def peel(self) -> None:
         """Called once the row is known, on which it depends where the vectors start."""
         index, scopes, head = self.values.index, self.values.scopes, self.cursor.head
-        name = f"{self.name}_head"
-        scopes.emit(f"const {index.type} {name} = {index(head)};")
-        scopes.emit(f"const {index.type} {self.count} = ({index(self.tiling.extent)} - {name}) / {self.tiling.vector};")
-        index.aliases[head] = name
+        scopes.let(index.type, self.count, f"({index(self.tiling.extent)} - {index(head)}) / {self.tiling.vector}")
         if not self.tiling.loops:
             self.open()
 
@@ -128,8 +125,8 @@ class Walk:
         """The first block takes the elements before the first vector and after the last, one for each thread."""
         index, scopes, head = self.values.index, self.values.scopes, self.cursor.head
         body = self.count * self.tiling.vector
-        within = ([f"{self.block} == 0"] if self.block else []) + [f"e < {index(self.tiling.extent - body)}"]
-        header = f"for ({index.type} e = {self.thread}; {' && '.join(within)}; e += {self.tiling.threads})"
+        within = ([f"{index(self.block)} == 0"] if self.block else []) + [f"e < {index(self.tiling.extent - body)}"]
+        header = f"for ({index.type} e = {index(self.thread)}; {' && '.join(within)}; e += {self.tiling.threads})"
         with scopes.block(header, [self.edge.slot], pragma="unroll 1"):
             place = f"e < {index.operand(head)} ? e : e + {index(body)}" if head else f"e + {index(body)}"
             scopes.let(index.type, self.edge.slot, place)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 import torch
 
 from fx_fuser.ir import index as ix
+from fx_fuser.ir.build import represent
 from fx_fuser.ir.graph import postorder
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.interned import Interned
@@ -195,6 +196,8 @@ def apply(name: str, *operands: Scalar) -> Scalar:
 
 
 def convert(x: Scalar, dtype: torch.dtype) -> Scalar:
+    if isinstance(x, Const) and dtype.is_floating_point:
+        return const(represent(x.value, dtype), dtype)
     return x if x.dtype == dtype else Convert(dtype, (x,), False)
 
 

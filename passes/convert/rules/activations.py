@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 
 from fx_fuser.ir.build import require
-from fx_fuser.ir.value import Value, apply, concat, fma, lift, where
+from fx_fuser.ir.value import Value, apply, concat, fma, where
 from fx_fuser.passes.convert.operands import axis_of, precise, rounded
 from fx_fuser.passes.convert.registry import Call, Rule, aten, rule
 
@@ -65,7 +65,7 @@ def _tanh_backward(call: Call, grad: Value, y: Value) -> Value:
 
 @formula(aten.relu)
 def _relu(call: Call, x: Value) -> Value:
-    return _threshold_backward(call, x, x, lift(0, x.dtype))
+    return apply("maximum", x, 0)
 
 
 @formula(aten.threshold)

@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_b18ede406b72 {
+namespace parts_dbd40ab0dc5a {
 
 struct Arguments0 {
   const bf16* in0;
@@ -15,9 +15,7 @@ struct Arguments0 {
 FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
   const auto [in0, out0, by0, size0] = arguments;
   const int thread = thread_index();
-  const int item_block = block;
-  const int item_thread = thread;
-  const int item = item_block * 128 + item_thread;
+  const int item = block * 128 + thread;
   auto in0_0 = load<8>(&in0[(item / by0) * size0 * 512 + (item % by0) * 8]);
   auto in0_1 = load<8>(&in0[(item / by0) * size0 * 512 + size0 * 128 + (item % by0) * 8]);
   auto in0_2 = load<8>(&in0[(item / by0) * size0 * 512 + size0 * 256 + (item % by0) * 8]);
@@ -50,10 +48,8 @@ struct Arguments1 {
 FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   const auto [in0, out0, size0, size1, by0, size2] = arguments;
   const int thread = thread_index();
-  const int item_block = block;
-  const int item_thread = thread;
-  const bool item_live = item_block * 128 + item_thread + 1 < size0;
-  const int item = item_live ? item_block * 128 + item_thread : size1;
+  const bool item_live = block * 128 + thread + 1 < size0;
+  const int item = item_live ? block * 128 + thread : size1;
   auto in0_0 = load<8>(&in0[(item / by0) * size2 * 512 + (item % by0) * 8]);
   auto in0_1 = load<8>(&in0[(item / by0) * size2 * 512 + size2 * 128 + (item % by0) * 8]);
   auto in0_2 = load<8>(&in0[(item / by0) * size2 * 512 + size2 * 256 + (item % by0) * 8]);
@@ -71,21 +67,21 @@ FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   if (item_live) store<8>(&out0[item * 8], pack<bf16>(out0_0));
 }
 
-}  // namespace parts_b18ede406b72
+}  // namespace parts_dbd40ab0dc5a
 
 // 2 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_reshape_sum_b18ede406b72(
-    const __grid_constant__ Parts<parts_b18ede406b72::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_b18ede406b72::Arguments1, 1> table1) {
+extern "C" __global__ void __launch_bounds__(128) fused_reshape_sum_dbd40ab0dc5a(
+    const __grid_constant__ Parts<parts_dbd40ab0dc5a::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_dbd40ab0dc5a::Arguments1, 1> table1) {
   await_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_b18ede406b72::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_dbd40ab0dc5a::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_b18ede406b72::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_dbd40ab0dc5a::part1(table1.arguments[i], block - table1.bounds[i]);
   }
 }
 

@@ -4,7 +4,7 @@ namespace fxf {
 // Schedule: normalization
 //   row: [] as 4 threads
 //   col: [5 * a0_size0, 5] as 32 threads x 4 lanes, edges peeled
-extern "C" __global__ void __launch_bounds__(128) fused_where_sum_div_sub_27e4ba520141(
+extern "C" __global__ void __launch_bounds__(128) fused_where_sum_div_sub_c886e0da1439(
     const float* in0, const bool* in1, const float* in2, const i64* in3, float* out0, int size0, int size1,
     int size2, int size3) {
   await_predecessor();
@@ -21,12 +21,16 @@ extern "C" __global__ void __launch_bounds__(128) fused_where_sum_div_sub_27e4ba
   Sum<float> sum_0;
   Pack<bool, 1> in1_0[4];
   #pragma unroll
-  for (int cv = 0; cv < 4; ++cv) in1_0[cv] = load<1>(&in1[(col * 4 + cv) / 5]);
+  for (int cv = 0; cv < 4; ++cv) {
+    const int cv_0 = (col * 4 + cv) / 5;
+    in1_0[cv] = load<1>(&in1[cv_0]);
+  }
   auto in2_0 = load<1>(&in2[0]);
   #pragma unroll 1
   for (int e = col_thread; e < size2; e += 32) {
     const int col_edge = e + size3;
-    auto in1_1 = load<1>(&in1[col_edge / 5]);
+    const int col_edge_0 = col_edge / 5;
+    auto in1_1 = load<1>(&in1[col_edge_0]);
     auto in0_1 = load<1>(&in0[col_edge]);
     const float where_0 = in1_1[0] ? in0_1[0] : in2_0[0];
     sum_0.add(where_0);
@@ -46,7 +50,8 @@ extern "C" __global__ void __launch_bounds__(128) fused_where_sum_div_sub_27e4ba
   #pragma unroll 1
   for (int e = col_thread; e < size2; e += 32) {
     const int col_edge = e + size3;
-    auto in1_2 = load<1>(&in1[col_edge / 5]);
+    const int col_edge_1 = col_edge / 5;
+    auto in1_2 = load<1>(&in1[col_edge_1]);
     auto in0_2 = load<1>(&in0[col_edge]);
     const float sub_0 = in0_2[0] - div_0;
     const float mul_0 = sub_0 * sub_0;
@@ -61,10 +66,8 @@ extern "C" __global__ void __launch_bounds__(128) fused_where_sum_div_sub_27e4ba
     if (col_live) sum_1.add(where_3);
   }
   Team<32, 1, 128>::combine(sum_1);
-  float out0_0[1];
   const float sqrt_0 = sqrt(sum_1.value);
-  out0_0[0] = sqrt_0;
-  if (row_live && col_thread == 0) store<1>(&out0[0], repack<float>(out0_0));
+  if (row_live && col_thread == 0) store_one(&out0[0], sqrt_0);
 }
 
 }  // namespace fxf

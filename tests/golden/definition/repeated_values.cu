@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_a50855973cf0 {
+namespace parts_ceb8dde48cb7 {
 
 struct Arguments0 {
   const bf16* in0;
@@ -17,31 +17,27 @@ struct Arguments0 {
 FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
   const auto [in0, out0, size0, size1, size2, size3] = arguments;
   const int thread = thread_index();
-  const int item_block = block;
-  const int item_thread = thread;
   Pack<bf16, 4> in0_0[4];
   #pragma unroll
   for (int item_u = 0; item_u < 4; ++item_u) {
-    const bool item_live = item_block * 512 + item_u * 128 + item_thread + 1 < size0;
-    const int item = item_live ? item_block * 512 + item_u * 128 + item_thread : size1;
+    const bool item_live = block * 512 + item_u * 128 + thread + 1 < size0;
+    const int item = item_live ? block * 512 + item_u * 128 + thread : size1;
     in0_0[item_u] = load<4>(&in0[item * 4]);
   }
   #pragma unroll 1
-  for (int e = item_thread; item_block == 0 && e < size2; e += 128) {
+  for (int e = thread; block == 0 && e < size2; e += 128) {
     const int item_edge = e + size3;
     auto in0_1 = load<1>(&in0[item_edge]);
-    float out0_0[1];
-    out0_0[0] = in0_1[0];
-    store<1>(&out0[item_edge], repack<float>(out0_0));
+    store_one(&out0[item_edge], in0_1[0]);
   }
   #pragma unroll
   for (int item_u = 0; item_u < 4; ++item_u) {
-    const bool item_live = item_block * 512 + item_u * 128 + item_thread + 1 < size0;
-    const int item = item_live ? item_block * 512 + item_u * 128 + item_thread : size1;
-    float out0_1[4];
+    const bool item_live = block * 512 + item_u * 128 + thread + 1 < size0;
+    const int item = item_live ? block * 512 + item_u * 128 + thread : size1;
+    float out0_0[4];
     #pragma unroll
-    for (int iv = 0; iv < 4; ++iv) out0_1[iv] = in0_0[item_u][iv];
-    if (item_live) store<4>(&out0[item * 4], repack<float>(out0_1));
+    for (int iv = 0; iv < 4; ++iv) out0_0[iv] = in0_0[item_u][iv];
+    if (item_live) store<4>(&out0[item * 4], pack<float>(out0_0));
   }
 }
 
@@ -60,35 +56,31 @@ struct Arguments1 {
 FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   const auto [in0, out0, size0, size1, size2, size3] = arguments;
   const int thread = thread_index();
-  const int item_block = block;
-  const int item_thread = thread;
   Pack<i64, 2> in0_0[4];
   #pragma unroll
   for (int item_u = 0; item_u < 4; ++item_u) {
-    const bool item_live = item_block * 512 + item_u * 128 + item_thread + 1 < size0;
-    const int item = item_live ? item_block * 512 + item_u * 128 + item_thread : size1;
+    const bool item_live = block * 512 + item_u * 128 + thread + 1 < size0;
+    const int item = item_live ? block * 512 + item_u * 128 + thread : size1;
     in0_0[item_u] = load<2>(&in0[item * 2]);
   }
   #pragma unroll 1
-  for (int e = item_thread; item_block == 0 && e < size2; e += 128) {
+  for (int e = thread; block == 0 && e < size2; e += 128) {
     const int item_edge = e + size3;
     auto in0_1 = load<1>(&in0[item_edge]);
-    float out0_0[1];
     const float cast_0 = convert<float>(in0_1[0]);
-    out0_0[0] = cast_0;
-    store<1>(&out0[item_edge], repack<float>(out0_0));
+    store_one(&out0[item_edge], cast_0);
   }
   #pragma unroll
   for (int item_u = 0; item_u < 4; ++item_u) {
-    const bool item_live = item_block * 512 + item_u * 128 + item_thread + 1 < size0;
-    const int item = item_live ? item_block * 512 + item_u * 128 + item_thread : size1;
-    float out0_1[2];
+    const bool item_live = block * 512 + item_u * 128 + thread + 1 < size0;
+    const int item = item_live ? block * 512 + item_u * 128 + thread : size1;
+    float out0_0[2];
     #pragma unroll
     for (int iv = 0; iv < 2; ++iv) {
       const float cast_1 = convert<float>(in0_0[item_u][iv]);
-      out0_1[iv] = cast_1;
+      out0_0[iv] = cast_1;
     }
-    if (item_live) store<2>(&out0[item * 2], repack<float>(out0_1));
+    if (item_live) store<2>(&out0[item * 2], pack<float>(out0_0));
   }
 }
 
@@ -106,10 +98,10 @@ struct Arguments2 {
 FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   const auto [in0, out0, by0, by1, size0] = arguments;
   const int thread = thread_index();
-  const int item_block = block;
-  const int item_thread = thread;
-  const int item = item_block * 128 + item_thread;
-  auto in0_0 = load<8>(&in0[((item / 16) % by0) * 1024 + (item / by1) * 128 + (item % 16) * 8]);
+  const int item = block * 128 + thread;
+  const int item_0 = item / 16;
+  const int item_1 = item % 16;
+  auto in0_0 = load<8>(&in0[(item_0 % by0) * 1024 + (item / by1) * 128 + item_1 * 8]);
   float out0_0[8];
   float out0_1[8];
   float out0_2[8];
@@ -127,26 +119,26 @@ FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   store<8>(&out0[(item / by1) * size0 * 512 + size0 * 384 + (item % by1) * 8], repack<bf16>(out0_3));
 }
 
-}  // namespace parts_a50855973cf0
+}  // namespace parts_ceb8dde48cb7
 
 // 3 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_broadcast_reshape_a50855973cf0(
-    const __grid_constant__ Parts<parts_a50855973cf0::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_a50855973cf0::Arguments1, 1> table1,
-    const __grid_constant__ Parts<parts_a50855973cf0::Arguments2, 1> table2) {
+extern "C" __global__ void __launch_bounds__(128) fused_broadcast_reshape_ceb8dde48cb7(
+    const __grid_constant__ Parts<parts_ceb8dde48cb7::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_ceb8dde48cb7::Arguments1, 1> table1,
+    const __grid_constant__ Parts<parts_ceb8dde48cb7::Arguments2, 1> table2) {
   await_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_a50855973cf0::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_ceb8dde48cb7::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_a50855973cf0::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_ceb8dde48cb7::part1(table1.arguments[i], block - table1.bounds[i]);
   }
   if (table2.holds(block)) {
     const int i = table2.find(block);
-    return parts_a50855973cf0::part2(table2.arguments[i], block - table2.bounds[i]);
+    return parts_ceb8dde48cb7::part2(table2.arguments[i], block - table2.bounds[i]);
   }
 }
 

@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_8c6fbb97d176 {
+namespace parts_67b377fcce4a {
 
 struct Arguments0 {
   const bf16* in0;
@@ -22,12 +22,12 @@ struct Arguments0 {
 FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
   const auto [in0, in1, out0, out1, size0, size1, by0, by1, scalar0, scalar1, size2] = arguments;
   const int thread = thread_index();
-  const int item_block = block;
-  const int item_thread = thread;
-  const bool item_live = item_block * 128 + item_thread + 1 < size0;
-  const int item = item_live ? item_block * 128 + item_thread : size1;
-  auto in0_0 = load<8>(&in0[((item / 16) % by0) * 512 + (item / by1) * 128 + (item % 16) * 8]);
-  auto in1_0 = load<8>(&in1[((item / 16) % by0) * 512 + (item / by1) * 128 + (item % 16) * 8]);
+  const bool item_live = block * 128 + thread + 1 < size0;
+  const int item = item_live ? block * 128 + thread : size1;
+  const int item_0 = item / 16;
+  const int item_1 = item % 16;
+  auto in0_0 = load<8>(&in0[(item_0 % by0) * 512 + (item / by1) * 128 + item_1 * 8]);
+  auto in1_0 = load<8>(&in1[(item_0 % by0) * 512 + (item / by1) * 128 + item_1 * 8]);
   float out0_0[8];
   float out1_0[8];
   float out1_1[8];
@@ -51,7 +51,7 @@ FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
   const bool lt_6 = i64(3) < i64(2);
   #pragma unroll
   for (int iv = 0; iv < 2; ++iv) {
-    const i64 position_0 = ((item / 16) % by0) * 128 + (item / by1) * 32 + (item % 16) * 2 + iv;
+    const i64 position_0 = (item_0 % by0) * 128 + (item / by1) * 32 + item_1 * 2 + iv;
     const i64 philox_low_0 = philox<0>(scalar0, position_0, scalar1);
     const i64 philox_high_0 = philox<1>(scalar0, position_0, scalar1);
     const i64 where_0 = lt_0 ? philox_low_0 : philox_high_0;
@@ -68,8 +68,7 @@ FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
     const float rounded_0 = round_to<bf16>(fma_2);
     const bool eq_1 = rounded_0 == 1.0f;
     const float where_2 = eq_1 ? 0.0f : rounded_0;
-    const float rounded_1 = round_to<bf16>(where_2);
-    const bool lt_1 = rounded_1 < 0.9f;
+    const bool lt_1 = where_2 < 0.9f;
     const float cast_2 = convert<float>(lt_1);
     const float mul_0 = in1_0[iv * 4] * cast_2;
     const float add_0 = in0_0[iv * 4] + mul_0;
@@ -85,11 +84,10 @@ FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
     const float fma_4 = fma(cast_4, 2.3283064e-10f, 1.1641532e-10f);
     const float where_4 = eq_2 ? fma_3 : fma_4;
     const float fma_5 = fma(where_4, sub_0, 0.0f);
-    const float rounded_2 = round_to<bf16>(fma_5);
-    const bool eq_3 = rounded_2 == 1.0f;
-    const float where_5 = eq_3 ? 0.0f : rounded_2;
-    const float rounded_3 = round_to<bf16>(where_5);
-    const bool lt_3 = rounded_3 < 0.9f;
+    const float rounded_1 = round_to<bf16>(fma_5);
+    const bool eq_3 = rounded_1 == 1.0f;
+    const float where_5 = eq_3 ? 0.0f : rounded_1;
+    const bool lt_3 = where_5 < 0.9f;
     const float cast_5 = convert<float>(lt_3);
     const float mul_1 = in1_0[iv * 4 + 1] * cast_5;
     const float add_1 = in0_0[iv * 4 + 1] + mul_1;
@@ -105,11 +103,10 @@ FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
     const float fma_7 = fma(cast_7, 2.3283064e-10f, 1.1641532e-10f);
     const float where_7 = eq_4 ? fma_6 : fma_7;
     const float fma_8 = fma(where_7, sub_0, 0.0f);
-    const float rounded_4 = round_to<bf16>(fma_8);
-    const bool eq_5 = rounded_4 == 1.0f;
-    const float where_8 = eq_5 ? 0.0f : rounded_4;
-    const float rounded_5 = round_to<bf16>(where_8);
-    const bool lt_5 = rounded_5 < 0.9f;
+    const float rounded_2 = round_to<bf16>(fma_8);
+    const bool eq_5 = rounded_2 == 1.0f;
+    const float where_8 = eq_5 ? 0.0f : rounded_2;
+    const bool lt_5 = where_8 < 0.9f;
     const float cast_8 = convert<float>(lt_5);
     const float mul_2 = in1_0[iv * 4 + 2] * cast_8;
     const float add_2 = in0_0[iv * 4 + 2] + mul_2;
@@ -125,11 +122,10 @@ FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
     const float fma_10 = fma(cast_10, 2.3283064e-10f, 1.1641532e-10f);
     const float where_10 = eq_6 ? fma_9 : fma_10;
     const float fma_11 = fma(where_10, sub_0, 0.0f);
-    const float rounded_6 = round_to<bf16>(fma_11);
-    const bool eq_7 = rounded_6 == 1.0f;
-    const float where_11 = eq_7 ? 0.0f : rounded_6;
-    const float rounded_7 = round_to<bf16>(where_11);
-    const bool lt_7 = rounded_7 < 0.9f;
+    const float rounded_3 = round_to<bf16>(fma_11);
+    const bool eq_7 = rounded_3 == 1.0f;
+    const float where_11 = eq_7 ? 0.0f : rounded_3;
+    const bool lt_7 = where_11 < 0.9f;
     const float cast_11 = convert<float>(lt_7);
     const float mul_3 = in1_0[iv * 4 + 3] * cast_11;
     const float add_3 = in0_0[iv * 4 + 3] + mul_3;
@@ -164,7 +160,7 @@ FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
     out1_6[iv * 4 + 3] = add_3;
   }
   if (item_live) {
-    store<8>(&out0[((item / 16) % by0) * 512 + (item / by1) * 128 + (item % 16) * 8], pack<bf16>(out0_0));
+    store<8>(&out0[(item_0 % by0) * 512 + (item / by1) * 128 + item_1 * 8], pack<bf16>(out0_0));
     store<8>(&out1[(item / by1) * size2 * 896 + (item % by1) * 8], pack<bf16>(out1_0));
     store<8>(&out1[(item / by1) * size2 * 896 + size2 * 128 + (item % by1) * 8], pack<bf16>(out1_1));
     store<8>(&out1[(item / by1) * size2 * 896 + size2 * 256 + (item % by1) * 8], pack<bf16>(out1_2));
@@ -195,16 +191,17 @@ FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   const int thread = thread_index();
   const int row_block = block / 256;
   const int col_block = block % 256;
-  const int col_thread = thread;
-  const int col = col_block * 128 + col_thread;
+  const int col = col_block * 128 + thread;
   Pack<bf16, 8> in0_0[4];
   Pack<bf16, 8> in0_1[4];
+  const int col_0 = col / 8;
+  const int col_1 = col % 8;
   #pragma unroll
   for (int row_u = 0; row_u < 4; ++row_u) {
     const bool row_live = row_block * 4 + row_u + 1 < size0;
     const int row = row_live ? row_block * 4 + row_u : size1;
-    in0_0[row_u] = load<8>(&in0[(col / 8) * size2 * 128 + row * 128 + (col % 8) * 8]);
-    in0_1[row_u] = load<8>(&in0[(col / 8) * size2 * 128 + row * 128 + (col % 8) * 8 + 64]);
+    in0_0[row_u] = load<8>(&in0[col_0 * size2 * 128 + row * 128 + col_1 * 8]);
+    in0_1[row_u] = load<8>(&in0[col_0 * size2 * 128 + row * 128 + col_1 * 8 + 64]);
   }
   Pack<bf16, 1> in1_0[8];
   Pack<bf16, 1> in2_0[8];
@@ -212,10 +209,10 @@ FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   Pack<bf16, 1> in2_1[8];
   #pragma unroll
   for (int cv = 0; cv < 8; ++cv) {
-    in1_0[cv] = load<1>(&in1[(col % 8) * 32768 + cv * 4096 + (col / 8)]);
-    in2_0[cv] = load<1>(&in2[(col % 8) * 32768 + cv * 4096 + (col / 8)]);
-    in1_1[cv] = load<1>(&in1[(col % 8) * 32768 + cv * 4096 + (col / 8) + 262144]);
-    in2_1[cv] = load<1>(&in2[(col % 8) * 32768 + cv * 4096 + (col / 8) + 262144]);
+    in1_0[cv] = load<1>(&in1[col_1 * 32768 + cv * 4096 + col_0]);
+    in2_0[cv] = load<1>(&in2[col_1 * 32768 + cv * 4096 + col_0]);
+    in1_1[cv] = load<1>(&in1[col_1 * 32768 + cv * 4096 + col_0 + 262144]);
+    in2_1[cv] = load<1>(&in2[col_1 * 32768 + cv * 4096 + col_0 + 262144]);
   }
   #pragma unroll
   for (int row_u = 0; row_u < 4; ++row_u) {
@@ -227,8 +224,7 @@ FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
     for (int cv = 0; cv < 8; ++cv) {
       const float mul_0 = in0_0[row_u][cv] * in1_0[cv][0];
       const float neg_0 = -in0_1[row_u][cv];
-      const float rounded_0 = round_to<bf16>(neg_0);
-      const float mul_1 = rounded_0 * in2_0[cv][0];
+      const float mul_1 = neg_0 * in2_0[cv][0];
       const float add_0 = mul_0 + mul_1;
       out0_0[cv] = add_0;
       const float mul_2 = in0_1[row_u][cv] * in1_1[cv][0];
@@ -237,27 +233,27 @@ FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
       out0_1[cv] = add_1;
     }
     if (row_live) {
-      store<8>(&out0[row * 524288 + (col / 8) * 128 + (col % 8) * 8], pack<bf16>(out0_0));
-      store<8>(&out0[row * 524288 + (col / 8) * 128 + (col % 8) * 8 + 64], pack<bf16>(out0_1));
+      store<8>(&out0[row * 524288 + col_0 * 128 + col_1 * 8], pack<bf16>(out0_0));
+      store<8>(&out0[row * 524288 + col_0 * 128 + col_1 * 8 + 64], pack<bf16>(out0_1));
     }
   }
 }
 
-}  // namespace parts_8c6fbb97d176
+}  // namespace parts_67b377fcce4a
 
 // 2 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_uniform_lt_mul_add_8c6fbb97d176(
-    const __grid_constant__ Parts<parts_8c6fbb97d176::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_8c6fbb97d176::Arguments1, 1> table1) {
+extern "C" __global__ void __launch_bounds__(128) fused_uniform_lt_mul_add_67b377fcce4a(
+    const __grid_constant__ Parts<parts_67b377fcce4a::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_67b377fcce4a::Arguments1, 1> table1) {
   await_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_8c6fbb97d176::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_67b377fcce4a::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_8c6fbb97d176::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_67b377fcce4a::part1(table1.arguments[i], block - table1.bounds[i]);
   }
 }
 
@@ -270,7 +266,7 @@ namespace fxf {
 //   batch: [a1_size1] as a1_size1 blocks
 //   row: [4096] as 64 blocks x 32 threads x 2 lanes
 //   col: [64] as 8 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256) fused_mul_neg_cat_add_6313a0627985(
+extern "C" __global__ void __launch_bounds__(256) fused_mul_neg_cat_add_0b09ed599797(
     const bf16* in0, const bf16* in1, const bf16* in2, bf16* out0, bf16* out1, int size0) {
   await_predecessor();
   const int block = block_index();
@@ -322,8 +318,7 @@ extern "C" __global__ void __launch_bounds__(256) fused_mul_neg_cat_add_6313a062
     for (int cv = 0; cv < 8; ++cv) {
       const float mul_0 = in0_0[rv][cv] * in1_0[cv][rv];
       const float neg_0 = -in0_1[rv][cv];
-      const float rounded_0 = round_to<bf16>(neg_0);
-      const float mul_1 = rounded_0 * in2_0[cv][rv];
+      const float mul_1 = neg_0 * in2_0[cv][rv];
       const float add_0 = mul_0 + mul_1;
       out0_0[rv][cv] = add_0;
       const float mul_2 = in0_1[rv][cv] * in1_1[cv][rv];

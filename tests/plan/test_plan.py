@@ -1,0 +1,105 @@
+"""What reaches memory and how often it is read, at full size."""
+
+import torch
+import torch.nn.functional as F
+
+from fx_fuser.plan import scalars as sc
+from tests import programs
+from tests.compiling import bodies_of, program_of, tensor
+
+
+def parts_of(fn, *args):
+    return [body.part for body in bodies_of(program_of(fn, *args))]
+
+
+def loads_of(part, position):
+    return [load for load in part.find(sc.Load) if str(load.buffer) == f"in{position}"]
+
+
+def temporaries(parts):
+    return {buffer for part in parts for buffer in part.writes if buffer.role == "tmp"}
+
+
+def test_both_halves_of_a_rotation_are_read_once_with_no_branch():
+    (part,) = parts_of(programs.rope, tensor(32, 2048, 128), tensor(2048, 128), tensor(2048, 128))
+    assert len(loads_of(part, 0)) == len(part.stores) == 2
+    assert not part.find(sc.Test)
+
+
+def test_a_repeat_walks_its_source():
+    (part,) = parts_of(lambda x: x.repeat_interleave(4, dim=1), tensor(2, 8, 4096, 128))
+    assert (len(loads_of(part, 0)), len(part.stores)) == (1, 4)
+
+
+def test_unequal_pieces_are_parts_of_one_launch():
+    (launch,) = program_of(programs.cat_and_pad, tensor(8192, 1024), tensor(8192, 496)).launches
+    assert [len(body.part.reads) for body in launch.bodies] == [1, 1, 0]
+    assert not any(body.part.find(sc.Test) for body in launch.bodies)
+
+
+def test_a_normalization_and_its_other_outputs_are_one_part():
+    def fn(x, skip, weight):
+        return programs.rms_norm(x + skip, weight), x + skip
+
+    parts = parts_of(fn, tensor(8192, 4096), tensor(8192, 4096), tensor(4096))
+    assert len(parts) == 1 and not temporaries(parts)
+
+
+def test_a_long_column_is_not_normalized_in_one_block():
+    parts = parts_of(lambda x: x - x.mean(0), tensor(1 << 20, 64))
+    assert [bool(part.reductions) for part in parts] == [True, True, False]
+
+
+def test_a_chain_of_shifts_grows_linearly():
+    def fn(x):
+        for _ in range(24):
+            x = x[1:] + x[:-1]
+        return x
+
+    parts = parts_of(fn, tensor(1 << 16))
+    assert sum(len(part.find(sc.Load)) for part in parts) <= 3 * 24
+
+
+def test_the_row_sum_of_a_one_hot_takes_no_loop():
+    def fn(target, weight):
+        return torch.where(torch.arange(50000, device="meta") == target, weight, 0.0).sum(1)
+
+    (part,) = parts_of(fn, tensor(512, 1, dtype=torch.int64), tensor(512, 1, dtype=torch.float32))
+    assert not part.reductions and [axis.stop for axis in part.axes] == [512]
+
+
+def test_a_cache_update_writes_only_its_rows():
+    def fn(cache, place, new):
+        cache.index_copy_(1, place, new)
+
+    (part,) = parts_of(fn, tensor(8, 4096, 128), tensor(1, dtype=torch.int64), tensor(8, 1, 128))
+    assert part.scatters and str(part.writes[0]) == "in0"
+
+
+def test_a_slice_update_touches_only_the_slice():
+    def fn(x):
+        x[100:200] += 1
+
+    (part,) = parts_of(fn, tensor(4096, 512))
+    assert [axis.stop for axis in part.axes] == [100 * 512] and str(part.writes[0]) == "in0"
+
+
+def test_an_input_that_is_read_elsewhere_is_written_through_a_temporary():
+    def fn(x):
+        x.copy_(x.t() + 1)
+
+    parts = parts_of(fn, tensor(512, 512))
+    assert [part.writes[0].role for part in parts] == ["tmp", "in"]
+
+
+def test_equal_parts_share_one_body():
+    def fn(*xs):
+        return [F.silu(x) for x in xs]
+
+    (launch,) = program_of(fn, *(tensor(1024, 512) for _ in range(40))).launches
+    assert len(launch.bodies) == 40 and launch.kernel.source.count("FXF_DEVICE void part") == 1
+
+
+def test_indices_are_wide_only_where_they_must_be():
+    small, large = (program_of(torch.neg, tensor(size)).launches[0].kernel.source for size in (1 << 30, 1 << 32))
+    assert "i64" not in small and "const i64 item" in large

@@ -1,0 +1,64 @@
+"""The IR and the CUDA of a program for each scheduler. `EXPECTTEST_ACCEPT=1` rewrites tests/golden."""
+
+import re
+from pathlib import Path
+
+import expecttest
+import pytest
+import torch
+
+from fx_fuser import toolchain
+from fx_fuser.ir.printer import format_fusion
+from fx_fuser.target import Target
+from tests import programs
+from tests.compiling import bodies_of, program_of, tensor
+
+GOLDEN = Path(__file__).with_name("golden")
+IDS, WIDE = {"dtype": torch.int64}, {"dtype": torch.float32}
+
+CASES = {
+    "pointwise": (programs.bias_gelu, tensor(8192, 4096), tensor(4096)),
+    "pointwise_peeled": (programs.affine, tensor(8191, 1001), tensor(1001), tensor(8191, 1)),
+    "pointwise_halves": (programs.rope, tensor(32, 2048, 128), tensor(2048, 128), tensor(2048, 128)),
+    "pointwise_parts": (programs.cat_and_pad, tensor(8192, 1024), tensor(8192, 496)),
+    "pointwise_gather": (programs.embedding_sum, tensor(8192, **IDS), tensor(32000, 1024), tensor(8192, 1024)),
+    "pointwise_scatter": (
+        programs.accumulate,
+        tensor(512, 256, **WIDE),
+        tensor(8192, **IDS),
+        tensor(8192, 256, **WIDE),
+    ),
+    "transpose": (programs.add_transposed, tensor(4096, 2048), tensor(2048, 4096)),
+    "reduction_all": (programs.squared_error, tensor(8192, 4096), tensor(8192, 4096)),
+    "reduction_columns": (programs.column_sums, tensor(65536, 1024)),
+    "reduction_rows": (programs.best, tensor(4096, 32000)),
+    "normalization": (programs.rms_norm, tensor(8192, 4096), tensor(4096)),
+    "normalization_warp": (programs.layer_norm, tensor(65536, 768), tensor(768), tensor(768)),
+    "normalization_cluster": (programs.softmax, tensor(1024, 131072)),
+    "normalization_columns": (programs.column_softmax, tensor(128, 65536)),
+    "inner_outer": (programs.norm_backward, tensor(8192, 4096), tensor(8192, 4096), tensor(8192, 1, **WIDE)),
+    "scan": (programs.running_total, tensor(4096, 4096, **WIDE)),
+}
+
+
+def check_golden(actual, name):
+    if expecttest.ACCEPT:
+        (GOLDEN / name).write_text(actual)
+    assert actual == (GOLDEN / name).read_text()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_ir_and_the_cuda_are_the_golden_ones(name):
+    program = program_of(*CASES[name])
+    assert name.startswith(bodies_of(program)[0].schedule.scheduler)
+    check_golden(format_fusion(program.fusion) + "\n", f"{name}.ir")
+    check_golden("\n".join(launch.kernel.source for launch in program.launches), f"{name}.cu")
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_nvcc_compiles_them_in_one_file_and_keeps_every_array_in_registers(arch):
+    target = Target(arch=arch)
+    kernels = [launch.kernel for case in CASES.values() for launch in program_of(*case, target=target).launches]
+    report = toolchain.compile_only(list({kernel.name: kernel for kernel in kernels}.values()), target)
+    frames = dict(re.findall(r"Function properties for (fused\w+)\s+(\d+) bytes stack frame", report))
+    assert frames == {kernel.name: "0" for kernel in kernels}
