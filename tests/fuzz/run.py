@@ -152,8 +152,7 @@ class _Trial:
         try:
             with mock.patch.object(pipeline, "CompiledSegment", self._segment):
                 step()
-        except Untraceable as error:
-            print("UNTRACEABLE", self.way.route, repr(error.__cause__)[:200], self.program.lines)
+        except Untraceable:
             self.over = True
             self.tally["cases that PyTorch cannot trace"] += 1
         except Exception as error:
