@@ -37,7 +37,7 @@ def count_visible_outputs(gm: fx.GraphModule, role: str) -> int:
     """How many of a graph's outputs, from the first, reach the caller. The others go to autograd."""
     if role == "forward" and (facts := _metadata()):
         return facts.num_forward
-    return 0 if role == "backward" else len(gm.graph.output_node().args[0])
+    return 0 if role == "backward" else len(_results(gm))
 
 
 def written_inputs(outer: fx.GraphModule, inner: fx.GraphModule) -> tuple[int, ...] | None:
@@ -46,8 +46,8 @@ def written_inputs(outer: fx.GraphModule, inner: fx.GraphModule) -> tuple[int, .
     `outer` is Dynamo's graph, and `inner` the ATen graph that was traced from it.
     """
     facts = _metadata()
-    inputs, results = outer.graph.find_nodes(op="placeholder"), outer.graph.output_node().args[0]
-    if not facts or not isinstance(results, list | tuple) or len(results) != len(inner.graph.output_node().args[0]):
+    inputs, results = outer.graph.find_nodes(op="placeholder"), _results(outer)
+    if not facts or not isinstance(results, list | tuple) or len(results) != len(_results(inner)):
         return None
     if len(inputs) != len(inner.graph.find_nodes(op="placeholder")) or [*outer.parameters(), *outer.buffers()]:
         return None
@@ -78,6 +78,10 @@ def without_wrapper(
         return run([*inputs])
 
     return call
+
+
+def _results(gm: fx.GraphModule) -> Any:
+    return gm.graph.output_node().args[0]
 
 
 def _metadata() -> Any:

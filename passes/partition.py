@@ -14,12 +14,13 @@ import torch
 from torch import fx
 
 from fx_fuser.ir.graph import postorder
-from fx_fuser.passes.aliases import COPY, aliases, is_alias, is_unpacking, readers, written_by
+from fx_fuser.passes.aliases import COPY, aliases, base_of, is_alias, is_unpacking, readers, written_by
 
 aten = torch.ops.aten
 
 _LOOKAHEAD = 4  # calls to ATen
 _SMALL_BYTES = 8 << 20  # a result that may be made a little early to save a launch
+_TINY_BYTES = 64 << 10  # one that may be made as early as can be
 _MAX_OPS = 600  # in a segment, which keeps the planning of a graph linear
 _MAX_RECOMPUTED_OPS = 16
 _CREATIONS = {aten.full, aten.full_like, aten.zeros, aten.ones, aten.new_zeros, aten.new_ones, aten.new_full}
@@ -93,9 +94,12 @@ class _Partitioner:
             self.clock[node] = calls
 
     def steps(self) -> Iterator[fx.Node | Segment]:
-        results = iter([node for node in self.nodes if self._is_result(node)])
+        # Autocast converts each parameter, and each gradient back. Making these casts together saves launches, and
+        # leaves the layers alike: 106 kernels for a 38-layer ResNet, against 143.
+        casts = {node for node in self.nodes if self._is_movable_cast(node)}
+        results = iter([node for node in self.nodes if self._is_result(node) and node not in casts])
         upcoming = next(results, None)
-        due: list[fx.Node] = []
+        due = [node for node in self.nodes if node in casts and self.ready[node] < 0]
         for node in sorted(self.nodes, key=lambda node: node.op not in ("placeholder", "get_attr")):
             if node in self.fusible or node in self.deferred:
                 continue
@@ -121,6 +125,16 @@ class _Partitioner:
             return False
         outside = (user not in self.fusible for alias in aliases(node) for user in alias.users)
         return node.target is COPY or any(outside)
+
+    def _is_movable_cast(self, node: fx.Node) -> bool:
+        """Whether a cast can be made at the graph's start, or at its end, for next to no more memory."""
+        if node.target is not aten._to_copy.default or not self._is_result(node) or _bytes(node) > _SMALL_BYTES:
+            return False
+        source = base_of(node.all_input_nodes[0])
+        is_returned = [reader.op == "output" for reader in readers(node)]
+        if source.op == "placeholder":
+            return any(is_returned) or _bytes(node) <= _TINY_BYTES
+        return all(is_returned) and source not in self.fusible and _bytes(source) <= _bytes(node)
 
     def _needs(self, node: fx.Node) -> list[fx.Node]:
         return [*node.all_input_nodes, *self.waits_for.get(node, ())]

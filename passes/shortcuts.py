@@ -86,7 +86,7 @@ def _compute_sizes_of_views(graph: fx.Graph) -> None:
 
 
 def _real_views(graph: fx.Graph, visible_outputs: int) -> set[fx.Node]:
-    outputs = graph.output_node()
+    outputs: Any = graph.output_node()
     visible: list[fx.Node] = []
     fx.map_arg(outputs.args[0][:visible_outputs], visible.append)
     exposed = set(map(base_of, visible))
