@@ -127,7 +127,7 @@ def _inferred_type(node: Node) -> tuple[torch.dtype, Shape]:
 
 def _check_range(node: Reindex) -> None:
     """Try the corners at which each linear map is least and greatest. `bounds` would not do: it need not be tight."""
-    if 0 in node.shape:
+    if any(ix.at_most(size, 0) for size in node.shape):
         return
     axes = axes_of(node.shape)
     for position, extent in zip(node.index, node.operands[0].shape, strict=True):
