@@ -3,7 +3,9 @@
 from functools import cache, partial
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fx_fuser.passes.decompose import is_library_call
 from tests.integration.watching import Watch, tensors
@@ -71,9 +73,30 @@ def _difference(entry, sample, got, want, by_value):
         difference = judge.difference_in_kind(got.get(name), want.get(name))
         if not difference and by_value and torch.is_tensor(want[name]):
             difference = judge.difference_in_value(got[name], want[name], partial(lambda n: in_float64().get(n), name))
+        if not difference and name.startswith("result") and _strides(got[name]) != _strides(want[name]):
+            difference = _difference_from_traced(entry, sample, name, got[name])
         if difference:
             return f"{name}: {difference}"
     return None
+
+
+def _strides(x):
+    if not torch.is_tensor(x) or x.layout != torch.strided or not x.numel():
+        return None
+    return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+
+
+def _difference_from_traced(entry, sample, name, got):
+    """Where PyTorch's tracing foretells other strides than eager gives, a backend can only follow the tracing."""
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        calls = tree_map_only(torch.Tensor, mode.from_tensor, [sample.arguments])
+        with enable_python_dispatcher():
+            traced = _named("result", tree_leaves(_caller(entry)(calls)))[name]
+    return None if _strides(got) == _strides(traced) else f"strides {got.stride()} instead of {traced.stride()}"
+
+
+def _named(kind, values):
+    return {f"{kind} {place}": value for place, value in enumerate(values)}
 
 
 def _caller(entry):
@@ -106,9 +129,9 @@ def _run(call_each, samples, widen=False):
     if roots:
         torch.autograd.backward(roots, [_cotangent(root) for root in roots])
     return [
-        {f"result {k}": x for k, x in enumerate(tree_leaves(result))}
-        | {f"input {k}": x for k, x in enumerate(tensors(call))}
-        | {f"gradient {k}": x.grad for k, x in enumerate(tensors(call)) if x.requires_grad}
+        _named("result", tree_leaves(result))
+        | _named("input", tensors(call))
+        | _named("gradient", [x.grad for x in tensors(call) if x.requires_grad])
         for call, result in zip(calls, results, strict=True)
     ]
 

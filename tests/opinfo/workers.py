@@ -7,6 +7,7 @@ import warnings
 from tests.opinfo.outcome import Outcome
 
 _SECONDS_PER_ENTRY = 600
+_SECONDS_TO_EXIT = 10
 
 
 class Worker:
@@ -27,6 +28,8 @@ class Worker:
         return outcome
 
     def stop(self):
+        self._pipe.close()
+        self._process.join(_SECONDS_TO_EXIT)
         self._process.kill()
         self._process.join()
 
