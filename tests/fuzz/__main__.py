@@ -1,31 +1,23 @@
 """Run random programs through the compiler in strict mode, on the GPU if there is one, and compare them with eager."""
 
 import argparse
-import gc
-import logging
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
-import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import get_args
 
-os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # asks for a GPU in a way that lets workers be forked
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
-import torch
-
 from fx_fuser.toolchain import CompilerName
-from tests.fuzz.run import DEVICE, draw, run
-from tests.fuzz.shrink import shrink
+from tests.fuzz.batches import MAX_FAILURES, prepare_process, run_batch
+from tests.fuzz.run import DEVICE
 
 _BATCH = 100
-_MAX_FAILURES = 8  # then the run stops
-_SEEDS_APART = 1_000_000
 
 
 def parse():
@@ -43,23 +35,11 @@ def parse():
     return options
 
 
-def run_batch(numbers, options):
-    cases = {case: n for n in numbers for case in draw(options.seed * _SEEDS_APART + n, options.ways)}
-    tally = Counter(programs=len(numbers))
-    failures = run(list(cases), options.compiler, tally)
-    tally["failures"] = len(failures)
-    for failure in failures[:_MAX_FAILURES]:
-        small = shrink(failure, partial(run, compiler=options.compiler), options.shrink)
-        print(f"# --seed {options.seed} --first {cases[failure.case]} --programs 1\n{small}", flush=True)
-    torch.compiler.reset()
-    return tally
-
-
 def collect(tallies):
     total = Counter()
     for tally in tallies:
         total += tally
-        if total["failures"] >= _MAX_FAILURES:
+        if total["failures"] >= MAX_FAILURES:
             break
     return total
 
@@ -67,11 +47,6 @@ def collect(tallies):
 def main():
     options, start = parse(), time.monotonic()
     os.environ |= {"FX_FUSER_STRICT": "1", "FX_FUSER_EMULATE": str(int(DEVICE == "cpu"))}
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
-    gc.freeze()  # torch's modules would otherwise be searched again and again
-    gc.set_threshold(50_000)
     numbers = range(options.first, options.first + options.programs)
     size = _BATCH if options.jobs == 1 else min(_BATCH, -(-len(numbers) // (3 * options.jobs)))
     batches = [numbers[place : place + size] for place in range(0, len(numbers), size)]
@@ -80,9 +55,10 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("FX_FUSER_CACHE_DIR", cache)
         if options.jobs == 1:
+            prepare_process()
             tally = collect(map(work, batches))
         else:
-            with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+            with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), prepare_process) as pool:
                 tally = collect(pool.map(work, batches))
                 pool.shutdown(cancel_futures=True)
     failures = tally.pop("failures", 0)

@@ -167,8 +167,12 @@ class _Trial:
     def compile(self):
         if self.way.route == "torch.compile":
             return
-        with _blaming_pytorch():
+        try:
             self.traced = _trace(self.program, self.way.dynamic, decompositions())
+        except Exception:
+            with _blaming_pytorch():
+                _trace(self.program, self.way.dynamic, {})
+            raise
         guarded = self.way.seed % 2 == 0
         fused = pipeline.fuse_graph(self.traced.graph, self.options, guarded, build=lambda requests: None)
         self.fused = fx.GraphModule(self.traced, fused.graph)
