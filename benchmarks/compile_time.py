@@ -55,13 +55,14 @@ def chain(nodes: int) -> Program:
 
 
 def trace_and_compile(program: Program) -> dict[str, float]:
+    """In CPU time: all of it is one thread, and other work on the machine should not count."""
     x, weight = torch.empty(8, 128, 256, dtype=torch.bfloat16), torch.empty(256, 256, dtype=torch.bfloat16)
-    start = time.perf_counter()
+    start = time.process_time()
     gm = make_fx(torch.func.functionalize(program), decompositions(), tracing_mode="fake")(x, weight)
-    traced, requests = time.perf_counter(), list[Request]()
+    traced, requests = time.process_time(), list[Request]()
     fuse_graph(gm.graph, Options(), guarded=True, build=requests.extend)
     kernels = sum(len(variant.program.launches) for variant in plan_variants(requests).values())
-    seconds = {"trace_s": round(traced - start, 2), "compile_s": round(time.perf_counter() - traced, 2)}
+    seconds = {"trace_s": round(traced - start, 2), "compile_s": round(time.process_time() - traced, 2)}
     return {"nodes": len(gm.graph.nodes), "kernels": kernels, **seconds}
 
 

@@ -33,7 +33,7 @@ def one_kernel(compile_: Compile, device: str) -> Case:
 
 
 def layers(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
-    """About 300 ATen nodes, two thirds of them views."""
+    """About 400 ATen nodes, most of them views."""
     for first in range(0, len(weights), 6):
         *projections, out, up, down = weights[first : first + 6]
         hidden = F.layer_norm(x, (WIDTH,))
