@@ -15,7 +15,7 @@ _NARROW_LIMIT = (1 << 31) - (1 << 26)  # leaves room for the overhang of the las
 
 def index_type(part: Part, facts: Facts) -> str:
     """`int` wherever no index, and no step on the way to one, can overflow it."""
-    magnitudes = [extent(part.axes), *(check.extent for check in part.find(Checked))]
+    magnitudes: list[Index | None] = [extent(part.axes), *(check.extent for check in part.find(Checked))]
     magnitudes += [size for scalar in part.find(Indexed) for size in _magnitudes(scalar.index)]
     fits = all(size is not None and facts.at_most(size, _NARROW_LIMIT) for size in dict.fromkeys(magnitudes))
     return "int" if fits else "i64"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from typing import Any
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.build import normal_strides
@@ -19,7 +20,7 @@ def specialize(fusion: Fusion, sizes: Mapping[Symbol, Index]) -> tuple[Fusion, d
     for node in (*fusion.inputs, *fusion.nodes):
         shape = substitute(node.shape)
         at = {**sizes, **{old: axis.expr for old, axis in zip(axes_of(node.shape), axes_of(shape), strict=True)}}
-        changes: dict[str, object] = {"shape": shape, "operands": tuple(new[operand] for operand in node.operands)}
+        changes: dict[str, Any] = {"shape": shape, "operands": tuple(new[operand] for operand in node.operands)}
         match node:
             case Input(strides=strides) if strides is not None:
                 changes["strides"] = normal_strides(shape, substitute(strides))

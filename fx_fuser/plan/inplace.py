@@ -9,7 +9,7 @@ from fx_fuser.plan.scalars import Buffer, Load, Scalar, Store
 
 
 def write_in_place(flow: Dataflow, write_backs: Sequence[Part]) -> None:
-    """Drop each write-back by having its producers write the input itself, or else order it after the input's readers."""
+    """Have the producers of each write-back write the input itself, or else put it after the input's readers."""
     old_readers = [set(flow.readers[copy.writes[0]]) for copy in write_backs]
     for copy, readers in zip(write_backs, old_readers, strict=True):
         (temporary,), (target,) = copy.reads, copy.writes

@@ -29,10 +29,10 @@ class Nests:
         self.write_backs: list[Part] = []
         self._axes, self._facts, self._temporaries = axes, facts, count()
         self._homes: dict[Node, Home] = {}
-        for node in fusion.inputs:
-            if node.strides is not None:
-                size, aligned = span(node.shape, node.strides), node.position not in misaligned
-                self._homes[node] = Home(Buffer("in", node.position, node.dtype, size, aligned), node.strides)
+        for given in fusion.inputs:
+            if given.strides is not None:
+                size, aligned = span(given.shape, given.strides), given.position not in misaligned
+                self._homes[given] = Home(Buffer("in", given.position, given.dtype, size, aligned), given.strides)
 
         targets: dict[Node, list[Home]] = {}
         for number, output in enumerate(fusion.outputs):

@@ -268,7 +268,8 @@ class Rewriter:
         self.done = dict(replace or {})
 
     def __call__(self, root: S) -> S:
-        for scalar in postorder([root], lambda scalar: () if scalar in self.done else scalar.operands):
+        roots: list[Scalar] = [root]
+        for scalar in postorder(roots, lambda scalar: () if scalar in self.done else scalar.operands):
             if scalar not in self.done:
                 self.done[scalar] = self.rebuild(scalar, [self.done[operand] for operand in scalar.operands])
         return self.done[root]  # type: ignore[return-value]

@@ -41,7 +41,7 @@ class Gpu:
             arch=10 * card.major + card.minor,
             processors=card.multi_processor_count,
             threads_per_processor=card.max_threads_per_multi_processor,
-            shared_bytes=card.shared_memory_per_block_optin,
+            shared_bytes=card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             l2_bytes=card.L2_cache_size,
         )
         # The public spellings of these cost several microseconds more for each call.

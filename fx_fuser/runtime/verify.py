@@ -33,7 +33,7 @@ def verified(call: Call, fusion: Fusion, device: torch.device) -> Call:
             if wrong.any():
                 index = tuple(wrong.nonzero()[0].tolist())
                 raise VerificationError(
-                    f"output {number} of a segment differs from ATen in {int(wrong.sum())} of {wrong.numel()} elements: "
+                    f"a segment's output {number} differs from ATen in {wrong.sum()} of {wrong.numel()} elements: "
                     f"at {list(index)} it is {result[index].item()}, not {reference[index].item()}. "
                     f"A reproducer is saved in {save_reproducer(fusion, bind_sizes(fusion, arguments))}"
                 )
