@@ -1,4 +1,4 @@
-"""Type promotion, statistics and softmax: what every front end needs, spelled the way the schedulers expect."""
+"""Type promotion, statistics, softmax and scans: what every front end needs, spelled the way the schedulers expect."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -6,11 +6,16 @@ from functools import reduce
 
 import torch
 
+from fx_fuser.ir import build
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.ops import Kind
-from fx_fuser.ir.reducers import MAX, SUM, WELFORD
-from fx_fuser.ir.value import Term, Value, apply, lift
+from fx_fuser.ir.reducers import MAX, SUM, WELFORD, Reducer
+from fx_fuser.ir.value import Term, Value, apply, lift, positions, where
+
+_SCAN_CHUNK = 2048
+_LONG_SCAN = 1 << 15
+_SCAN_SHAPE = 1024  # how many times longer than they are many the rows must be
 
 
 class Standing(IntEnum):
@@ -68,3 +73,18 @@ def softmax(x: Value, axis: int, exact: bool) -> Value:
 def log_softmax(x: Value, axis: int, exact: bool) -> Value:
     shifted = x - x.reduce(MAX, [axis])
     return shifted - apply("log", exp(shifted, exact).reduce(SUM, [axis]))
+
+
+def scan(reducer: Reducer, x: Value, axis: int) -> Value:
+    """A scan takes one block for each row, so a few long rows are cut into chunks that are joined up afterwards."""
+    length, rows = x.shape[axis], ix.product(x.shape[:axis] + x.shape[axis + 1 :])
+    if not (isinstance(length, int) and isinstance(rows, int)) or length < max(_LONG_SCAN, _SCAN_SHAPE * rows):
+        return Value(build.scan(reducer, x.node, axis))
+    count = ix.ceil_div(length, _SCAN_CHUNK)
+    padded = x.pad(axis, 0, count * _SCAN_CHUNK - length)
+    chunks = padded.reshape((*x.shape[:axis], count, _SCAN_CHUNK, *x.shape[axis + 1 :]))
+    within = Value(build.scan(reducer, chunks.node, axis + 1))
+    totals = scan(reducer, within.select(axis + 1, _SCAN_CHUNK - 1), axis)
+    before = totals.reindex(within.shape, lambda i: (*i[:axis], ix.maximum(i[axis] - 1, 0), *i[axis + 2 :]))
+    whole = where(positions(within.shape, axis) > 0, apply(str(reducer.combine), before, within), within)
+    return whole.reshape(padded.shape).narrow(axis, 0, length)

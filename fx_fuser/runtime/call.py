@@ -1,7 +1,7 @@
 """The few lines of Python that call a variant: check, allocate, launch."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -18,6 +18,9 @@ from fx_fuser.runtime.arguments import argument_count, size_sources, tensor_inpu
 from fx_fuser.runtime.devices import Call, Device, Launcher
 from fx_fuser.runtime.variants import Variant
 from fx_fuser.target import VECTOR_BYTES
+
+_POOLED_BYTES = 2 << 20
+_CACHE_LINE = 128
 
 
 def make_call(
@@ -58,7 +61,12 @@ def call_source(fusion: Fusion, variant: Variant, device_index: int | None, guar
     if aligned := [f"in{node.position}" for node in inputs if node.position not in variant.misaligned]:
         tests.append(f"({' | '.join(aligned)}) % {VECTOR_BYTES}")
     tests += [test for node in inputs for test in _layout_tests(node, guarded)]
-    lines += [f"if {' or '.join(tests)}:", give_up, f"stream = current_stream({device_index})", *_work(variant)]
+    lines += [
+        f"if {' or '.join(tests)}:",
+        give_up,
+        f"stream = current_stream({device_index})",
+        *_work(variant, device_index is not None),
+    ]
     return f"def call({arguments}):\n" + "".join(f"    {line}\n" for line in lines)
 
 
@@ -86,8 +94,11 @@ def _layout_tests(node: Input, guarded: bool) -> Iterator[str]:
     yield f"{name}.stride() != {_tuple(usual)} and ({' or '.join(exact)})"
 
 
-def _work(variant: Variant) -> Iterator[str]:
-    """A temporary lives from the first launch that uses it to the last."""
+def _work(variant: Variant, pool: bool) -> Iterator[str]:
+    """A temporary lives from the first launch that uses it to the last.
+
+    With `pool`, the small ones share one allocation. The emulator keeps them apart, to check the bounds of each.
+    """
     fusion, launches = variant.program.fusion, variant.program.launches
     results = []
     for number, output in enumerate(fusion.outputs):
@@ -100,17 +111,32 @@ def _work(variant: Variant) -> Iterator[str]:
         for launch in launches
     ]
     last_use = {buffer: number for number, buffers in enumerate(temporaries) for buffer in buffers}
-    allocated: set[Buffer] = set()
+    pooled, size = _offsets(last_use if pool else ())
+    if pooled:
+        yield f"pool = empty(({size},), (1,), {_dtype(torch.uint8)})"
+        yield "pool_start = pool.data_ptr()"
+    allocated = set(pooled)
     for number, launch in enumerate(launches):
         for buffer in temporaries[number]:
             if buffer not in allocated:
                 allocated.add(buffer)
                 yield f"{buffer} = empty(({buffer.span},), (1,), {_dtype(buffer.dtype)})"
-        values = ", ".join([str(launch.blocks), "stream", *map(_value, launch.arguments)])
-        yield f"if error := launch{number}(pack{number}({values})):"
+        values = (f"pool_start + {pooled[s]}" if s in pooled else _value(s) for s in launch.arguments)
+        yield f"if error := launch{number}(pack{number}({', '.join([str(launch.blocks), 'stream', *values])})):"
         yield f"    fail({launch.kernel.name!r}, error)"
-        yield from (f"del {buffer}" for buffer in temporaries[number] if last_use[buffer] == number)
+        yield from (f"del {b}" for b in temporaries[number] if last_use[b] == number and b not in pooled)
     yield f"return {_tuple(results)}"
+
+
+def _offsets(buffers: Iterable[Buffer]) -> tuple[dict[Source, int], int]:
+    """Where in the pool each small buffer starts, and the pool's size."""
+    offsets: dict[Source, int] = {}
+    end = 0
+    for buffer in buffers:
+        if isinstance(buffer.span, int) and (size := buffer.span * buffer.dtype.itemsize) <= _POOLED_BYTES:
+            offsets[buffer] = end
+            end += size + -size % _CACHE_LINE
+    return offsets, end
 
 
 def _value(source: Source) -> str:

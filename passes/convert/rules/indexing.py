@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from fx_fuser.ir import build
+from fx_fuser.ir import compound
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.build import require
 from fx_fuser.ir.dtypes import compute_dtype
@@ -223,6 +223,6 @@ def _masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
     if 0 in source.shape:
         return x
     flat = mask.expand(call.shape).reshape([ix.product(call.shape)])
-    taken = Value(build.scan(SUM, flat.to(torch.int64).node, 0))
+    taken = compound.scan(SUM, flat.to(torch.int64), 0)
     picked = gather(source.reshape([ix.product(source.shape)]), [apply("maximum", taken - 1, 0)])
     return where(mask, picked.reshape(call.shape), x)

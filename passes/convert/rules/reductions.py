@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import torch
 
-from fx_fuser.ir import build, compound
+from fx_fuser.ir import compound
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.reducers import ARGMAX, ARGMIN, MAX, MIN, PROD, SUM, Reducer
 from fx_fuser.ir.value import Value, apply, positions, where
@@ -38,7 +38,7 @@ def _position(reducer: Reducer, call: Call, x: Value, dim: int | None, keepdim: 
 
 
 def _scan(reducer: Reducer, call: Call, x: Value, dim: int) -> Value:
-    return Value(build.scan(reducer, at_least_1d(rounded(x, call.dtype)).node, axis_of(dim, x.rank)))
+    return compound.scan(reducer, at_least_1d(rounded(x, call.dtype)), axis_of(dim, x.rank))
 
 
 def _running_best(reducer: Reducer, call: Call, x: Value, dim: int) -> tuple[Value, Value]:
@@ -46,7 +46,7 @@ def _running_best(reducer: Reducer, call: Call, x: Value, dim: int) -> tuple[Val
     x, axis = at_least_1d(x.widen()), axis_of(dim, x.rank)
     best = _scan(reducer, call, x, dim)
     records = where(x.eq(best) | x.ne(x), positions(x.shape, axis), 0)
-    return best, Value(build.scan(MAX, records.node, axis))
+    return best, compound.scan(MAX, records, axis)
 
 
 rule(aten.sum)(partial(fold, SUM))
