@@ -9,7 +9,7 @@ import torch
 from fx_fuser.definition.ops.operands import Dims, Tensor, axes_among, axis_of
 from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Trace
-from fx_fuser.ir import build, compound
+from fx_fuser.ir import compound
 from fx_fuser.ir.build import require
 from fx_fuser.ir.dtypes import dtype_name
 from fx_fuser.ir.reducers import MAX, MIN, PROD, SUM, WELFORD, Reducer
@@ -79,4 +79,4 @@ def _welford(trace: Trace, arg: Tensor, dims: Dims) -> tuple[Value, ...]:
 @operation("ops.cumsum")
 def _cumsum(trace: Trace, arg: Tensor, dim: int) -> Value:
     dtype = _accumulated(arg)
-    return Value(build.scan(SUM, arg.to(dtype).widen().node, axis_of(dim, arg.rank))).to(dtype)
+    return compound.scan(SUM, arg.to(dtype).widen(), axis_of(dim, arg.rank)).to(dtype)

@@ -16,3 +16,5 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
     reductions,
     views,
 )
+
+pointwise.register_remaining_rows()

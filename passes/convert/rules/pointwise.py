@@ -8,19 +8,13 @@ import torch
 from fx_fuser.ir import build, compound
 from fx_fuser.ir.build import require
 from fx_fuser.ir.dtypes import is_narrow_float
+from fx_fuser.ir.ops import OPS
 from fx_fuser.ir.value import Value, apply, lift, where
 from fx_fuser.passes.convert.operands import Scalar, common_dtype, constant, rounded, static
-from fx_fuser.passes.convert.registry import Call, aten, rule
+from fx_fuser.passes.convert.registry import Call, aten, has_rule, overloads, rule
 
-# Ops that are one row of the IR's table, applied in the dtype of their result.
-_SAME_NAME = """
-    abs neg sign reciprocal sqrt rsqrt exp2 expm1 log log2 log10 log1p frac sin cos tan asin acos atan sinh cosh tanh
-    asinh acosh atanh sinc erf erfc erfinv lgamma digamma i0 sigmoid bitwise_not
-    remainder fmod gcd lcm maximum minimum fmax fmin copysign hypot atan2 logaddexp logaddexp2 xlogy
-    bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
-"""
+# Ops that are a row of the IR's table under another name.
 _ROW_OF = {
-    **{name: name for name in _SAME_NAME.split()},
     **{f"special_{name}": name for name in ("erfcx", "ndtri", "log_ndtr", "i1", "xlog1py")},
     "special_modified_bessel_i0": "i0",
     "special_modified_bessel_i1": "i1",
@@ -34,6 +28,17 @@ _ROW_OF = {
 
 def _row(name: str, call: Call, *operands: Scalar) -> Value:
     return apply(name, *(rounded(x, call.dtype) for x in operands))
+
+
+def register_remaining_rows() -> None:
+    """A row that is named after an op with no rule of its own is that op, applied in the dtype of its result."""
+    for name in OPS:
+        if (
+            hasattr(aten, name)
+            and (targets := list(overloads(getattr(aten, name))))
+            and not any(map(has_rule, targets))
+        ):
+            rule(*targets)(partial(_row, name))
 
 
 def _to_integer(name: str, call: Call, x: Value) -> Value:
