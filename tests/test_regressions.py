@@ -50,3 +50,7 @@ def test_inputs_that_grow_into_each_other_are_refused(device):
     compiled(first, second)
     with pytest.raises(FuserError, match="share memory"):
         compiled(first.resize_(12), second.resize_(12))
+
+
+def test_a_peeled_head_that_is_a_sum():
+    agrees([tensor("x0", 3, 5, 65), tensor("x1", 3, 4, 65)], "v0 = torch.cat([x0, x1, x0], 1)")

@@ -86,7 +86,9 @@ class Walk:
     def peel(self) -> None:
         """Called once the row is known, on which it depends where the vectors start."""
         index, scopes, head = self.values.index, self.values.scopes, self.cursor.head
-        scopes.let(index.type, self.count, f"({index(self.tiling.extent)} - {index(head)}) / {self.tiling.vector}")
+        scopes.let(
+            index.type, self.count, f"({index(self.tiling.extent)} - {index.operand(head)}) / {self.tiling.vector}"
+        )
         if not self.tiling.loops:
             self.open()
 
