@@ -54,3 +54,8 @@ def test_inputs_that_grow_into_each_other_are_refused(device):
 
 def test_a_peeled_head_that_is_a_sum():
     agrees([tensor("x0", 3, 5, 65), tensor("x1", 3, 4, 65)], "v0 = torch.cat([x0, x1, x0], 1)")
+
+
+def test_refining_keeps_a_schedule_for_rows_and_columns():
+    inputs = [tensor("x0", 24, 31, 3), tensor("x1", 31), tensor("x2", 31)]
+    agrees(inputs, "v0 = F.batch_norm(x0, None, None, x1, x2, training=True).sum(1)")

@@ -21,7 +21,11 @@ def plan(fusion: Fusion, facts: Facts, accepts: Accepts, misaligned: Collection[
     write_backs = [simplify(copy, axes) for copy in nests.write_backs]
     merge(flow, {copy.reads[0] for copy in write_backs}, accepts, axes)
     write_in_place(flow, write_backs)
-    waves = [
-        [without_idle_stores(piece) for part in wave for piece in refine(part, axes, facts)] for wave in flow.waves()
-    ]
+
+    def refined(part: Part) -> list[Part]:
+        """No generic scheduler takes two sets of reductions, so such a part may only become one that is accepted."""
+        pieces = [without_idle_stores(piece) for piece in refine(part, axes, facts)]
+        return pieces if all(len(piece.reduced) < 2 or accepts(piece) for piece in pieces) else [part]
+
+    waves = [[piece for part in wave for piece in refined(part)] for wave in flow.waves()]
     return [busy for wave in waves if (busy := [part for part in wave if part.stores])]
