@@ -7,12 +7,14 @@ own, it saves those and recomputes the rest. The decompositions give the dtypes 
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._decomp import get_decompositions
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
 
@@ -41,7 +43,8 @@ _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     """The table to hand to AOTAutograd or `make_fx`."""
-    return {**get_decompositions(_STOCK), **_COMPOUND}  # type: ignore[dict-item]
+    scatters = {op: partial(_scatter_into_copy, op) for op in (aten.slice_scatter.default, aten.select_scatter.default)}
+    return {**get_decompositions(_STOCK), **_COMPOUND, **scatters}  # type: ignore[dict-item]
 
 
 def is_library_call(target: object) -> bool:
@@ -57,6 +60,13 @@ def is_library_call(target: object) -> bool:
 def is_inside_compound(node: fx.Node) -> bool:
     """Whether the node is a step of a decomposed norm or softmax, where relaxed arithmetic is allowed."""
     return str(node.meta.get("original_aten")) in _COMPOUND_NAMES  # by name: FX stores a copy of the op
+
+
+def _scatter_into_copy(op: OpOverload, base: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager lays an expanded base out in full. torch 2.11 traces the result as expanded too, which it cannot be."""
+    layout = zip(base.shape, base.stride(), strict=True)
+    is_expanded = any(statically_known_true(size > 1) and statically_known_true(step == 0) for size, step in layout)
+    return op(base.clone(), *args, **kwargs) if is_expanded and not _is_empty(base) else NotImplemented
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
