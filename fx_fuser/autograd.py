@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch import config
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
+
+from fx_fuser.runtime.arguments import may_overlap
 
 
 def tangents_like_outputs(gm: fx.GraphModule) -> AbstractContextManager[Any]:
@@ -38,6 +41,19 @@ def count_visible_outputs(gm: fx.GraphModule, role: str) -> int:
     if role == "forward" and (facts := _metadata()):
         return facts.num_forward
     return 0 if role == "backward" else len(_results(gm))
+
+
+def inputs_written_by_wrapper(joint: fx.Graph) -> list[fx.Node]:
+    """The inputs whose new values a forward graph returns, for AOTAutograd to copy in."""
+    outputs = joint.output_node().meta.get("desc", ())
+    written = [output.mutated_input for output in outputs if isinstance(output, InputMutationAOTOutput)]
+    return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in written]
+
+
+def tangent_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
+    """By position, the gradients that a joint or backward graph is given."""
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    return {place: node for place, node in inputs if "tangents" in str(node.target)}
 
 
 def written_inputs(outer: fx.GraphModule, inner: fx.GraphModule) -> tuple[int, ...] | None:
@@ -92,11 +108,4 @@ def _metadata() -> Any:
 
 def _may_overlap_itself(tensor: torch.Tensor) -> bool:
     """Symbolic layouts are never taken literally, so they do no harm."""
-    if tensor._has_symbolic_sizes_strides:
-        return False
-    reach = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return True
-        reach += (size - 1) * stride
-    return False
+    return not tensor._has_symbolic_sizes_strides and may_overlap(tensor.shape, tensor.stride())

@@ -23,6 +23,7 @@ from fx_fuser.passes.shortcuts import collapse_views
 from fx_fuser.pipeline import FusedGraph, fuse_graph
 from fx_fuser.reuse import CompiledGraph, reusable, reusing
 from fx_fuser.runtime import cuda_graphs
+from fx_fuser.runtime.arguments import is_lazy
 from fx_fuser.runtime.random import if_aligned
 from fx_fuser.runtime.segment import Request, prepare
 
@@ -40,6 +41,8 @@ def compile_module(
 ) -> Callable[..., Any]:
     if not is_emulating() and not _uses_gpu(gm):
         _notice_no_gpu()
+        return gm.forward
+    if any(is_lazy(x) and not x.is_conj() for x in example_inputs):  # Dynamo guards these marks, but tracing loses some
         return gm.forward
     if not options.exact_math:
         densify_masks(gm)
@@ -108,7 +111,8 @@ class _Compilation:
         listing = emit(fused.graph, gm)
         run = self.recorder.wrap(listing.load(), gm, role) if self.recorder else listing.load()
         written = autograd.written_inputs(self.gm, gm) if role == "inference" else None
-        self.graphs.append(CompiledGraph(listing, run, frozenset(self.aligned), written))
+        tangents = tuple(autograd.tangent_inputs(gm.graph))
+        self.graphs.append(CompiledGraph(listing, run, frozenset(self.aligned), written, tangents))
         return self.graphs[-1]
 
 

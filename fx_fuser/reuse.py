@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fx_fuser.options import Options, is_emulating, is_strict
 from fx_fuser.passes.emit import Boxed, Listing
+from fx_fuser.runtime.arguments import resolved
 from fx_fuser.runtime.segment import CompiledSegment, restore
 from fx_fuser.toolchain import cache as disk
 from fx_fuser.toolchain.workspace import workspace
@@ -35,15 +36,25 @@ _loaded: ContextVar[list["CompiledGraph"]] = ContextVar("loaded")
 class CompiledGraph(OutputCode):
     """What AOTAutograd gets for a graph. It is all that is known of the graph after a hit in the cache."""
 
-    def __init__(self, listing: Listing, run: Boxed, aligned: frozenset[int], written: tuple[int, ...] | None) -> None:
+    def __init__(
+        self,
+        listing: Listing,
+        run: Boxed,
+        aligned: frozenset[int],
+        written: tuple[int, ...] | None,
+        tangents: tuple[int, ...],
+    ) -> None:
         self.run = run
         self.aligned = aligned  # the inputs whose addresses decide eager's random numbers
         self.written = written  # the inputs that it changes, or None if it cannot run without AOTAutograd's wrapper
+        self._tangents = tangents  # the inputs that autograd makes, so that no guard has seen them
         self._listing: Listing | bytes = listing
         self._boxed_call = True
         self._fx_graph_cache_key = "fx_fuser"
 
     def __call__(self, inputs: Any) -> Any:
+        for place in self._tangents:
+            inputs[place] = resolved(inputs[place])
         return self.run(inputs)
 
     def prepare_for_serialization(self) -> None:

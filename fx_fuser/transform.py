@@ -27,7 +27,7 @@ from fx_fuser.backend import backend, compile_module
 from fx_fuser.options import Options, parse_options
 from fx_fuser.passes.aliases import written_by
 from fx_fuser.pipeline import FusedGraph
-from fx_fuser.runtime.arguments import ArgumentError
+from fx_fuser.runtime.arguments import ArgumentError, is_lazy
 from fx_fuser.target import VECTOR_BYTES
 
 _log = logging.getLogger(__name__)
@@ -176,7 +176,7 @@ def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
-    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    is_special = tensor.is_nested or tensor.is_quantized or is_lazy(tensor)
     if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided or is_special:
         return False
     return tensor.storage_offset() * tensor.itemsize % VECTOR_BYTES == 0  # eager's dropout mask depends on it

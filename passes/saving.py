@@ -1,5 +1,6 @@
 """What backward saves. functorch's min-cut partitioner decides, told what this compiler can fuse and compute again."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch import partitioners
+from torch.utils.checkpoint import CheckpointPolicy
 
+from fx_fuser.autograd import inputs_written_by_wrapper, tangent_inputs
 from fx_fuser.ir.graph import postorder
+from fx_fuser.passes.aliases import base_of, readers, written_by
 from fx_fuser.passes.convert.registry import RULES
 from fx_fuser.passes.convert.rules import activations, arithmetic, casts, creation, movement, pointwise, random, views
 from fx_fuser.passes.partition import hint
@@ -23,8 +27,42 @@ def split_joint_graph(joint: fx.GraphModule, inputs: Sequence[Any], **settings: 
     for node in joint.graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices_backward.default):
         _narrow_pool_indices(node)
     _recompute_relu_masks(joint.graph)
+    overwritten = _overwritten_inputs(joint.graph)
+    if free := settings.get("static_lifetime_input_indices"):  # saving a buffer costs nothing, unless it takes a copy
+        settings["static_lifetime_input_indices"] = [place for place in free if place not in overwritten]
     with _knowing_our_rules():
-        return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+        forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+    _save_copies(forward, backward, {node.name for node in overwritten.values()}, settings["num_fwd_outputs"])
+    return forward, backward
+
+
+def _overwritten_inputs(joint: fx.Graph) -> dict[int, fx.Node]:
+    """By position, the inputs that the graph or its wrapper writes to. Every reader means the value before that."""
+    writes = Counter(target for node in joint.nodes for target in written_by(node))
+    for target in (target for target, count in writes.items() if count > 1):
+        # Backward writes to it too, so it needs the tensor itself, and must not read it.
+        for reader in readers(target):
+            if not written_by(reader):
+                reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    written = {*writes, *inputs_written_by_wrapper(joint)}
+    inputs = enumerate(joint.find_nodes(op="placeholder"))
+    return {place: node for place, node in inputs if node in written}
+
+
+def _save_copies(forward: fx.GraphModule, backward: fx.GraphModule, overwritten: set[str], visible: int) -> None:
+    """The partitioner takes an input to keep its value until backward. Where it does not, save a copy."""
+    names = overwritten - {target.name for node in backward.graph.nodes for target in written_by(node)}
+    output: Any = forward.graph.output_node()
+    results = list(output.args[0])
+    for place, saved in enumerate(results[visible:], visible):
+        if base_of(saved).name in names:
+            after_inputs = next(node for node in forward.graph.nodes if node.op != "placeholder")
+            with forward.graph.inserting_before(after_inputs if saved.op == "placeholder" else saved.next):
+                results[place] = copy = forward.graph.call_function(aten.clone.default, (saved,))
+            with saved.meta["val"].fake_mode:
+                copy.meta["val"] = saved.meta["val"].clone()
+    output.args = (tuple(results),)
+    forward.recompile()
 
 
 @contextmanager
@@ -58,7 +96,7 @@ def _recompute_relu_masks(graph: fx.Graph) -> None:
     After a batch norm this spares backward a read. The partitioner cannot see that: it never computes again what
     forward returns or a convolution's backward needs, and it does not count reads.
     """
-    tangents = [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+    tangents = list(tangent_inputs(graph).values())
     backward = set(postorder(tangents, lambda node: list(node.users)))
 
     def is_read_anyway(node: fx.Node) -> bool:

@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from fx_fuser.passes.aliases import base_of, is_alias, is_unpacking
 from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.replace import ALLOCATED
+from fx_fuser.runtime.arguments import with_strides
 
 aten = torch.ops.aten
 
@@ -58,15 +59,6 @@ def collapse_views(graph: fx.Graph, visible_outputs: int, inputs_are_guarded: bo
     for node in reversed(graph.nodes):
         if not node.users and (_is_plain_view(node) or node.target in _ARITHMETIC.values()):
             graph.erase_node(node)
-
-
-def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """The tensor itself, or a copy of it. A library call does not always return the layout that tracing foretold."""
-    found = tensor.stride()
-    if found == strides or all(n == 1 or a == b for n, a, b in zip(tensor.shape, found, strides, strict=True)):
-        return tensor
-    once = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
-    return tensor.new_empty_strided(once.shape, strides).copy_(once).expand(tensor.shape)
 
 
 def _compute_sizes_of_views(graph: fx.Graph) -> None:

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch._functorch import config
 
@@ -36,3 +37,33 @@ def test_a_graph_can_be_retained_after_one_that_was_not(device):
     loss = compiled(x)
     for _ in range(2):
         torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True), torch.autograd.grad(fn(x), x))
+
+
+LAZY = {"negated": torch._neg_view, "zero": lambda x: torch._efficientzerotensor(x.shape, device=x.device)}
+
+
+@pytest.mark.parametrize("lazy", LAZY)
+def test_a_lazy_gradient_is_read_by_its_value(device, lazy):
+    x, gradient = torch.randn(8, device=device, requires_grad=True), LAZY[lazy](torch.randn(8, device=device))
+    torch.compile(lambda x: x * 2, backend="fx_fuser")(x).backward(gradient)
+    assert x.grad.tolist() == [2 * value for value in gradient.clone().tolist()]
+
+
+@pytest.mark.parametrize("lazy", LAZY)
+def test_a_lazy_input_is_read_by_its_value(device, lazy):
+    def fn(x, weight):
+        return x * 2 + 1, x.t()[1:] @ weight + 1, (x + weight).sin()
+
+    x, weight = torch.randn(2, 4, 4, device=device)
+    x, compiled = x.clone(), torch.compile(fn, backend="fx_fuser")
+    for given in (x, LAZY[lazy](x)):
+        torch.testing.assert_close(compiled(given, weight), fn(given, weight))
+
+
+@pytest.mark.parametrize("repeat", [lambda row: row[:8].expand(4, 8), lambda row: row.unfold(0, 8, 1)])
+def test_a_hook_may_copy_a_saved_tensor_that_overlaps_itself(device, repeat):
+    x, scale = torch.randn(4, 8, device=device, requires_grad=True), repeat(torch.randn(11, device=device))
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        result = torch.compile(lambda x, scale: x * scale, backend="fx_fuser")(x, scale)
+    result.sum().backward()
+    assert torch.equal(x.grad, scale)

@@ -115,3 +115,12 @@ def test_an_observer_sees_every_graph(device):
         torch.compiler.reset()
         torch.compile(lambda x: x + 1, backend=chosen)(torch.ones(4, device=device))
     assert roles == ["inference"] * 2
+
+
+def test_a_reused_backward_reads_lazy_gradients_by_their_values(device):
+    x = torch.randn(8, device=device, requires_grad=True)
+    for _ in range(2):
+        compiled = compile_anew(lambda x: x * 2)
+        assert torch.autograd.grad(compiled(x).sgn().sum(), x)[0].tolist() == [0] * 8
+        assert torch.autograd.grad(compiled(x), x, torch._neg_view(torch.ones_like(x)))[0].tolist() == [-2] * 8
+    assert hits() == 1

@@ -14,7 +14,7 @@ from fx_fuser.ir.evaluator import evaluate
 from fx_fuser.ir.nodes import Fusion
 from fx_fuser.options import Options, is_emulating
 from fx_fuser.program import Chooser
-from fx_fuser.runtime.arguments import ArgumentError, argument_count
+from fx_fuser.runtime.arguments import ArgumentError, argument_count, is_lazy, resolved
 from fx_fuser.runtime.overlap import overlap_check
 from fx_fuser.runtime.segment import CompiledSegment
 from fx_fuser.runtime.variants import compile_variant
@@ -62,6 +62,10 @@ class Executable:
         self._check_overlap = overlap_check(names, mutated, varying=range(len(names)))
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        if any(map(is_lazy, arguments)):
+            if lazy := [position for position in self._written if is_lazy(arguments[position])]:
+                raise ArgumentError(f"argument {lazy[0]} is written in place, so it cannot be lazily negated or zero")
+            arguments = list(map(resolved, arguments))
         if self._written:
             self._check_overlap(*[arguments[position] for position in self._tensors])
             torch.autograd.graph.increment_version([arguments[position] for position in self._written])

@@ -66,20 +66,52 @@ def check_shapes(fusion: Fusion, arguments: Sequence[Any], sizes: Mapping[Symbol
             raise ArgumentError(f"argument {node.position} must have shape {expected}, not {found}")
 
 
-def with_expected_strides(node: Input, tensor: torch.Tensor, sizes: Mapping[Symbol, int]) -> torch.Tensor:
-    """The tensor itself, or a copy of it. A library call does not always return the layout that tracing foretold."""
-    strides = [ix.evaluate(stride, sizes) for stride in node.strides or ()]
-    wanted = [(size, stride) for size, stride in zip(tensor.shape, strides, strict=True) if size > 1]
-    if tensor.numel() == 0 or wanted == [
-        pair for pair in zip(tensor.shape, tensor.stride(), strict=True) if pair[0] > 1
-    ]:
+def laid_out(node: Input, tensor: torch.Tensor, sizes: Mapping[Symbol, int], guarded: bool) -> torch.Tensor:
+    """Only a `guarded` caller vouches that the elements which would share an address are equal."""
+    strides = tuple(ix.evaluate(stride, sizes) for stride in node.strides or ())
+    if not guarded and may_overlap(tensor.shape, strides) and not _has_strides(tensor, strides):
+        raise ArgumentError(f"argument {node.position} must have strides {list(strides)}, not {list(tensor.stride())}")
+    return with_strides(resolved(tensor), strides)
+
+
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The tensor itself, or a copy of it. Elements that would share an address must be equal.
+
+    A library call or a saved-tensor hook does not always return the layout that tracing foretold.
+    """
+    if tensor.stride() == strides or _has_strides(tensor, strides):
         return tensor
+    once = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    return tensor.new_empty_strided(once.shape, strides).copy_(once).expand(tensor.shape)
+
+
+def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements may have one address. It errs only towards yes."""
     reach = 1
-    for size, stride in sorted(wanted, key=lambda pair: pair[1]):
-        if stride < reach:
-            raise ArgumentError(f"argument {node.position} must have strides {strides}, not {list(tensor.stride())}")
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
         reach += (size - 1) * stride
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return False
+
+
+def is_lazy(value: object) -> bool:
+    """Whether a tensor is only marked as zero, negated or conjugated, so that its memory does not hold its values."""
+    return isinstance(value, torch.Tensor) and (value._is_zerotensor() or value.is_neg() or value.is_conj())
+
+
+def resolved(value: Any) -> Any:
+    """The same value, and not lazy."""
+    if not is_lazy(value):
+        return value
+    if value._is_zerotensor():
+        return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+    return value.resolve_neg().resolve_conj()
+
+
+def _has_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return tensor.numel() == 0 or all(size == 1 or found == wanted for size, found, wanted in axes)
 
 
 def _describe(rank: int, dtype: torch.dtype, device: torch.device) -> str:

@@ -14,7 +14,7 @@ from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.nodes import Fusion, Input
 from fx_fuser.plan.scalars import Argument, Buffer
-from fx_fuser.runtime.arguments import argument_count, size_sources, tensor_inputs
+from fx_fuser.runtime.arguments import argument_count, is_lazy, size_sources, tensor_inputs
 from fx_fuser.runtime.devices import Call, Device, Launcher
 from fx_fuser.runtime.variants import Variant
 from fx_fuser.target import VECTOR_BYTES
@@ -29,7 +29,7 @@ def make_call(
     """A function that runs the variant if the arguments fit it, and hands them to `otherwise` if not."""
     scope: dict[str, Any] = {"otherwise": otherwise, "divisor": divisor_fields, "fail": _fail, **device.functions}
     scope |= {_dtype(dtype): dtype for dtype in C_NAMES}
-    scope["device"] = device.device
+    scope |= {"device": device.device, "is_lazy": is_lazy}
     for number, (launch, launcher) in enumerate(zip(variant.program.launches, launchers, strict=True)):
         scope[f"launch{number}"] = launcher
         scope[f"pack{number}"] = struct.Struct("@QQ" + launch.kernel.signature).pack
@@ -60,6 +60,8 @@ def call_source(fusion: Fusion, variant: Variant, device_index: int | None, guar
     lines += [f"in{node.position} = a{node.position}.data_ptr()" for node in inputs]
     if aligned := [f"in{node.position}" for node in inputs if node.position not in variant.misaligned]:
         tests.append(f"({' | '.join(aligned)}) % {VECTOR_BYTES}")
+    if odd := [f"in{position} % {VECTOR_BYTES}" for position in sorted(variant.misaligned)]:
+        tests.append(f"not ({(' and ' if variant.exact else ' or ').join(odd)})")
     tests += [test for node in inputs for test in _layout_tests(node, guarded)]
     lines += [
         f"if {' or '.join(tests)}:",
@@ -73,6 +75,7 @@ def call_source(fusion: Fusion, variant: Variant, device_index: int | None, guar
 def _type_tests(node: Input) -> Iterator[str]:
     yield f"getattr(a{node.position}, 'dtype', None) is not {_dtype(node.dtype)}"
     yield f"a{node.position}.device != device or a{node.position}.dim() != {len(node.shape)}"
+    yield f"is_lazy(a{node.position})"
 
 
 def _layout_tests(node: Input, guarded: bool) -> Iterator[str]:

@@ -71,7 +71,7 @@ class CompiledSegment:
         args.check_shapes(fusion, arguments, sizes)
         laid_out = list(arguments)
         for node in args.tensor_inputs(fusion):
-            laid_out[node.position] = args.with_expected_strides(node, arguments[node.position], sizes)
+            laid_out[node.position] = args.laid_out(node, arguments[node.position], sizes, self._guarded)
         misaligned = args.misaligned_inputs(fusion, laid_out)
         prepare([(self, sizes, misaligned), *(self.family.requests(self, sizes) if self.family else ())])
         if self.variant_for(sizes, misaligned) is None:

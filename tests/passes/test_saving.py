@@ -90,3 +90,64 @@ def test_a_max_pool_saves_narrow_indices(width, dtype, device):
     result, saved = large_saved(function, *inputs)
     assert [t.dtype for t in saved if not t.is_floating_point()] == [dtype]
     assert_gradients_match(result, function, inputs)
+
+
+def count_then_divide(x, state, weight):
+    state.add_(1)
+    return (x / state) @ weight
+
+
+def decay_then_scale(x, state, weight):
+    state.mul_(0.5).add_(1)
+    return (x * state).sin() @ weight
+
+
+def scale_then_count(x, state, weight):
+    result = (x * state.clone()).sin() @ weight
+    state.add_(1)
+    return result
+
+
+def shift_by_a_view_then_count(x, state, weight):
+    result = (x + state[::2].view(4, 1)).sin() @ weight
+    state[1:].add_(1)
+    return result
+
+
+@pytest.mark.parametrize("differentiable", [False, True])
+@pytest.mark.parametrize(
+    "function", [count_then_divide, decay_then_scale, scale_then_count, shift_by_a_view_then_count]
+)
+def test_backward_does_not_read_what_forward_overwrote(function, differentiable, device):
+    x, weight = tensors(device, (4, 8), (8, 8))
+    start = torch.rand(8, device=device, requires_grad=differentiable)
+
+    def run(function):
+        state = start.clone()
+        result = function(x, state, weight)
+        return result, state, torch.autograd.grad(result.sum(), (x, weight))
+
+    torch.testing.assert_close(run(torch.compile(function, backend=backend, fullgraph=True)), run(function))
+
+
+def test_running_statistics_cause_nothing_large_to_be_saved(device):
+    layer = torch.nn.Sequential(torch.nn.BatchNorm2d(8), torch.nn.ReLU()).to(device)
+    inputs = tensors(device, (4, 8, 6, 6))
+    result, saved = large_saved(layer, *inputs)
+    assert [t.data_ptr() for t in saved] == [inputs[0].data_ptr()]
+    assert_gradients_match(result, layer, inputs)
+
+
+def test_a_large_buffer_is_not_copied_for_the_sake_of_one_row(device):
+    table = torch.nn.Module()
+    table.register_buffer("rows", torch.randn(64, 8, device=device))
+
+    def function(like_table, x):
+        result = (x + table.rows[3]).sin()
+        table.rows.add_(1)
+        return result
+
+    (x,), row = tensors(device, (8,)), table.rows[3].clone()
+    result, saved = large_saved(function, torch.empty(64, 8), x)
+    assert not saved
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], (x + row).cos())
