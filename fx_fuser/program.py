@@ -11,7 +11,8 @@ from fx_fuser.ir.nodes import Fusion, Node
 from fx_fuser.plan import plan
 from fx_fuser.plan.order import traffic
 from fx_fuser.plan.scalars import Buffer
-from fx_fuser.schedule import accepts, default_schedule, suited
+from fx_fuser.schedule import accepts, default_schedule
+from fx_fuser.schedule.passes import suited
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule
 from fx_fuser.schedule.split import split_off_finish

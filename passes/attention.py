@@ -73,6 +73,7 @@ def _pattern(mask: fx.Node, queries: int, keys: int) -> Literal["open", "causal"
         bias = values[mask]
         if not bias.is_floating_point():
             return None
+        bias = bias[tuple(slice(1 if stride == 0 else None) for stride in bias.stride())]  # each element once
         if not bias.any():
             return "open"
         visible = torch.ones(queries, keys, dtype=torch.bool, device=bias.device).tril()

@@ -6,6 +6,7 @@ and can share the segment's reads, or its launch, ride along. Views and cheap va
 that needs them gets its own copy.
 """
 
+import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ aten = torch.ops.aten
 _LOOKAHEAD = 4  # calls to ATen
 _SMALL_BYTES = 8 << 20  # a result that may be made a little early to save a launch
 _TINY_BYTES = 64 << 10  # one that may be made as early as can be
+_RELIEF = 4  # a sum of three gradients is worth waiting for
 _MAX_OPS = 600  # in a segment, which keeps the planning of a graph linear
 _MAX_RECOMPUTED_OPS = 16
 _CREATIONS = {aten.full, aten.full_like, aten.zeros, aten.ones, aten.new_zeros, aten.new_ones, aten.new_full}
@@ -69,6 +71,8 @@ class _Partitioner:
         self.fusible = {node for node in self.nodes if node.op == "call_function" and is_fusible(node)}
         self.available: set[fx.Node] = set()  # in memory
         self.computed: set[fx.Node] = set()  # part of some segment
+        self.alive: list[tuple[int, int]] = []  # a heap of what is in memory: the places of its last reader and its own
+        self.overdue: list[fx.Node] = []  # what eager has freed by now
         self.waits_for: dict[fx.Node, list[fx.Node]] = {}  # a write, and the readers of what it overwrites
         for node in self.nodes:
             for target in written_by(node):
@@ -107,11 +111,39 @@ class _Partitioner:
                 due.append(upcoming)
                 upcoming = next(results, None)
             wanted = [base for other in self._needs(node) if (base := self._unmade_base(other))]
+            wanted += self._relief(node)
             if wanted or node.op == "output":
                 due = [result for result in due if result not in self.available]
                 yield from self._segments([*wanted, *self._riders(due, wanted, node)])
-            self.available.add(node)
+            self._make_available(node)
             yield node
+
+    def _make_available(self, node: fx.Node) -> None:
+        self.available.add(node)
+        if node.op == "call_function":
+            last_use = max((self.place[reader] for reader in readers(node)), default=0)
+            heapq.heappush(self.alive, (last_use, self.place[node]))
+
+    def _relief(self, caller: fx.Node) -> list[fx.Node]:
+        """The work that was put off, if it keeps far more memory alive than its results take.
+
+        A loss that is computed chunk by chunk would otherwise hold every chunk's logits until the end.
+        """
+        now = self.place[caller]
+
+        def pending(node: fx.Node) -> list[fx.Node]:
+            waiting = (reader for reader in readers(node) if reader in self.fusible and reader not in self.computed)
+            return [reader for reader in waiting if self.place[reader] < now]
+
+        while self.alive and self.alive[0][0] < now:
+            self.overdue.append(self.nodes[heapq.heappop(self.alive)[1]])
+        self.overdue = [node for node in self.overdue if pending(node)]
+        held = sum(map(_bytes, self.overdue))
+        if held <= _SMALL_BYTES:
+            return []
+        work = (node for node in postorder(self.overdue, pending) if node not in self.available)
+        results = [node for node in work if node.target is COPY or any(self.place[r] >= now for r in readers(node))]
+        return results if held >= _RELIEF * sum(map(_bytes, results)) else []
 
     def _is_size_arithmetic(self, node: fx.Node) -> bool:
         is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
@@ -192,7 +224,7 @@ class _Partitioner:
             later = [reader for reader in readers(node) if reader not in self.computed and reader not in self.available]
             if node in wanted or node.target is COPY or (later and not self._is_cheap(node, later)):
                 outputs.append(node)
-                self.available.add(node)
+                self._make_available(node)
         return Segment(tuple(nodes), tuple(outputs)) if outputs else None
 
     def _is_cheap(self, node: fx.Node, later: list[fx.Node]) -> bool:

@@ -11,6 +11,7 @@ from fx_fuser.ir.index import Index
 from fx_fuser.ir.layout import flatten
 from fx_fuser.plan.scalars import Accumulate, Prefix
 from fx_fuser.schedule.schedule import Schedule
+from fx_fuser.schedule.shared import state_bytes
 from fx_fuser.target import WARP
 
 
@@ -79,8 +80,7 @@ class Team:
         return f"{self._type}::scan({carry}, {{}}, {self._shared_slots(prefix, 1, 0)}).value"
 
     def _shared_slots(self, state: Accumulate | Prefix, sets: int, offset: Index) -> str:
-        sizes = [state.reducer.member_dtype(member, state.dtype).itemsize for member in state.reducer.state]
         name = self._memory.allocate_shared(
-            "slots", self._values.state_type(state), sets * self._slots, len(sizes) * max(sizes)
+            "slots", self._values.state_type(state), sets * self._slots, state_bytes(state)
         )
         return f"{name} + {self._values.index(offset)}" if ix.terms(offset) else name

@@ -1,7 +1,9 @@
 """Merging parts, so that a value passes in registers and a tensor is read once."""
 
 from collections.abc import Callable, Collection, Iterable
+from heapq import nlargest
 
+from fx_fuser.ir import index as ix
 from fx_fuser.plan.dataflow import Dataflow
 from fx_fuser.plan.domain import Axes, simplify
 from fx_fuser.plan.part import Part, address_axes
@@ -25,10 +27,11 @@ def merge(flow: Dataflow, kept: Collection[Buffer], accepts: Accepts, axes: Axes
         return sorted(flow.before[slot], reverse=True)
 
     def relatives(slot: int) -> Iterable[int]:
-        part = flow.parts[slot]
-        large = {load.buffer for load in part.find(Load) if part.covers(load)} if part.axes else set()
-        siblings = {other for buffer in large for other in flow.readers[buffer] if other < slot}
-        return [*producers(slot), *sorted(siblings - flow.before[slot], reverse=True)[:_MAX_SIBLINGS]]
+        large = _large_loads(flow.parts[slot])
+        earlier = {other for load in large for other in flow.readers[load.buffer] if other < slot}
+        nearest = nlargest(_MAX_SIBLINGS, earlier - flow.before[slot])
+        siblings = (s for s in nearest if any(_may_meet(a, b) for a in large for b in _large_loads(flow.parts[s])))
+        return [*producers(slot), *siblings]
 
     refused: set[tuple[Part, Part]] = set()
 
@@ -52,6 +55,18 @@ def merge(flow: Dataflow, kept: Collection[Buffer], accepts: Accepts, axes: Axes
         for slot in list(flow.parts):
             while slot in flow.parts and any(try_pair(other, slot) for other in candidates(slot)):
                 pass
+
+
+def _large_loads(part: Part) -> list[Load]:
+    return [load for load in part.find(Load) if part.axes and part.covers(load)]
+
+
+def _may_meet(a: Load, b: Load) -> bool:
+    """False for loads from separate stretches of a buffer, which gain nothing from being in one part."""
+    if a.buffer is not b.buffer:
+        return False
+    first, second = ix.bounds(a.index), ix.bounds(b.index)
+    return not (first and second and (ix.at_most(first[1] + 1, second[0]) or ix.at_most(second[1] + 1, first[0])))
 
 
 def _adjacent(flow: Dataflow, first: int, second: int) -> bool:

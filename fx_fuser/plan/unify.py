@@ -1,13 +1,13 @@
 """Putting two parts on one iteration domain."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.layout import flatten
 from fx_fuser.plan.domain import Axes
 from fx_fuser.plan.part import Part, extent
-from fx_fuser.plan.scalars import Access, Load, Scalar, Store
+from fx_fuser.plan.scalars import Access, Buffer, Load, Scalar
 
 
 def unify(first: Part, second: Part, axes: Axes) -> Part | None:
@@ -18,7 +18,7 @@ def unify(first: Part, second: Part, axes: Axes) -> Part | None:
     """
     pairing = _Pairing(first.axes, second.axes, axes)
     for a, b in _shared_accesses(first, second):
-        pairing.match(a.index, b.index)
+        pairing.match(a, b)
     feeds = not set(first.writes).isdisjoint(second.reads)
     if feeds:
         pairing.match(*(flatten([a.expr for a in free], [extent([a]) for a in free]) for free in pairing.free))
@@ -38,10 +38,15 @@ def unify(first: Part, second: Part, axes: Axes) -> Part | None:
     return Part(domain, first.stores + second.replacing(forwarded).stores, origins)
 
 
-def _shared_accesses(first: Part, second: Part) -> Iterator[tuple[Access, Access]]:
-    """The dependencies, which must line up, and then the common reads, largest first."""
-    pairs = [(a, b) for b in second.find(Load) for a in first.accesses if a.buffer is b.buffer]
-    yield from sorted(pairs, key=lambda pair: (not isinstance(pair[0], Store), not second.covers(pair[1])))
+def _shared_accesses(first: Part, second: Part) -> Iterator[tuple[Index, Index]]:
+    """The addresses of the dependencies, which must line up, and then of the common reads, largest first."""
+
+    def walks(accesses: Iterable[Access]) -> list[tuple[Buffer, Index]]:
+        return list(dict.fromkeys((a.buffer, a.index - ix.constant_term(a.index)) for a in accesses))
+
+    wanted = walks(sorted(second.find(Load), key=lambda load: not second.covers(load)))
+    for offered in (walks(first.stores), walks(first.find(Load))):
+        yield from ((a, b) for buffer, b in wanted for other, a in offered if other is buffer)
 
 
 class _Pairing:
@@ -54,7 +59,9 @@ class _Pairing:
         self._axes = axes
 
     def match(self, first: Index, second: Index) -> None:
-        while self._match_one(ix.substitute(first, self.indices), ix.substitute(second, self.indices)):
+        while all(self.free) and self._match_one(
+            ix.substitute(first, self.indices), ix.substitute(second, self.indices)
+        ):
             pass
 
     def _match_one(self, first: Index, second: Index) -> bool:

@@ -51,7 +51,7 @@ class CompiledSegment:
         self.family: Family | None = None
         self._guarded, self._choose = guarded, choose
         self._saved: list[Variant] = []
-        self._newest: Call = self._miss
+        self._calls: list[Call] = []
         self.run: Call = self._miss
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,10 +62,16 @@ class CompiledSegment:
         return _unpickled, (nodes, self.fusion, *settings), state
 
     def variant_for(self, sizes: Sizes, misaligned: frozenset[int] = frozenset()) -> Variant | None:
-        return next((variant for variant in reversed(self.variants) if variant.serves(sizes, misaligned)), None)
+        return next((variant for variant in self.variants if variant.serves(sizes, misaligned)), None)
+
+    def _try_from(self, place: int, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        return (self._calls[place] if place < len(self._calls) else self._miss)(*arguments)
 
     def _miss(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
         fusion, device = self.fusion, self.device.device
+        if device.type == "cuda" and torch.cuda.current_device() != device.index:
+            with torch.cuda.device(device):
+                return self.run(*arguments)
         args.check_types(fusion, arguments, device)
         sizes = {symbol: int(args.read_size(source, arguments)) for symbol, source in self.sources.items()}
         args.check_shapes(fusion, arguments, sizes)
@@ -73,11 +79,11 @@ class CompiledSegment:
         for node in args.tensor_inputs(fusion):
             laid_out[node.position] = args.laid_out(node, arguments[node.position], sizes, self._guarded)
         misaligned = args.misaligned_inputs(fusion, laid_out)
-        prepare([(self, sizes, misaligned), *(self.family.requests(self, sizes) if self.family else ())])
+        if not self.failure and self.variant_for(sizes, misaligned) is None:
+            prepare([(self, sizes, misaligned), *(self.family.requests(self, sizes) if self.family else ())])
         if self.variant_for(sizes, misaligned) is None:
             return evaluate(fusion, arguments, device)
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            results = self.run(*laid_out)
+        results = self.run(*laid_out)
         return tuple(
             result if output.into is None else _written_back(arguments[output.into.position], result)
             for output, result in zip(fusion.outputs, results, strict=True)
@@ -91,9 +97,11 @@ class CompiledSegment:
         return compile_variant(self.fusion, self.labels, sizes, misaligned, self.variants, self.device.target, choose)
 
     def _add(self, variant: Variant, launchers: Sequence[Launcher]) -> None:
-        self._newest = make_call(self.fusion, variant, launchers, self.device, self._guarded, self._newest)
+        """The oldest variant that fits serves a call, so that a later, more general one never displaces it."""
+        otherwise = partial(self._try_from, len(self._calls) + 1)
+        self._calls.append(make_call(self.fusion, variant, launchers, self.device, self._guarded, otherwise))
         self.variants.append(variant)
-        self.run = self.device.supervise(self._newest, self.fusion)
+        self.run = self.device.supervise(self._calls[0], self.fusion)
         if self.options.verify:
             self.run = verified(self.run, self.fusion, self.device.device)
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index, Symbol
@@ -22,7 +24,8 @@ class Variant:
     seen: Mapping[Symbol, int]  # the sizes that it was scheduled for
     sizes: Mapping[Symbol, Index]  # each of the fusion's symbols: a constant, or a multiple of one of the program's
     conditions: tuple[Index, ...]  # on the program's symbols: each must be at least zero
-    misaligned: frozenset[int]  # the inputs that need not be aligned
+    misaligned: frozenset[int]  # the inputs that need not be aligned. One of them must not be
+    exact: bool = False  # none of them must be
 
     def for_running(self) -> "Variant":
         """Without the plan behind each kernel, which only a report reads."""
@@ -32,7 +35,8 @@ class Variant:
     def serves(self, sizes: Mapping[Symbol, int], misaligned: frozenset[int]) -> bool:
         own = _own_sizes(self.sizes, sizes)
         matches = all(ix.evaluate(form, own) == sizes[symbol] for symbol, form in self.sizes.items())
-        return matches and misaligned <= self.misaligned and all(ix.evaluate(c, own) >= 0 for c in self.conditions)
+        fits = misaligned == self.misaligned or (bool(misaligned) and not self.exact and misaligned < self.misaligned)
+        return matches and fits and all(ix.evaluate(c, own) >= 0 for c in self.conditions)
 
 
 def compile_variant(
@@ -44,22 +48,40 @@ def compile_variant(
     target: Target,
     choose: Chooser,
 ) -> Variant:
-    general = len(earlier) >= _SPECIALIZED
-    if misaligned and any(variant.misaligned for variant in earlier):
-        misaligned = misaligned.union(*(variant.misaligned for variant in earlier))
-    forms = _forms(fusion, sizes, earlier, general)
-    narrowed, renamed = specialize(fusion, forms)
-    facts = Facts(_own_sizes(forms, sizes), general)
-    for extent in _extents(narrowed):
-        facts.at_most(1, extent)
-    new_labels = {renamed[node]: label for node, label in labels.items() if node in renamed}
-    program = compile_fusion(narrowed, target, facts, new_labels, misaligned, choose)
-    positive = [symbol.expr - 1 for symbol in facts.hints]
-    return Variant(program, dict(sizes), forms, (*positive, *facts.conditions), misaligned)
+    def narrowed_to(forms: Mapping[Symbol, Index], hints: Mapping[Symbol, int], loose: frozenset[int]) -> Variant:
+        narrowed, renamed = specialize(fusion, forms)
+        facts = Facts(_own_sizes(forms, hints), general)
+        for extent in _extents(narrowed):
+            facts.at_most(1, extent)
+        new_labels = {renamed[node]: label for node, label in labels.items() if node in renamed}
+        program = compile_fusion(narrowed, target, facts, new_labels, loose, choose)
+        positive = [symbol.expr - 1 for symbol in facts.hints]
+        return Variant(program, dict(sizes), forms, (*positive, *facts.conditions), loose, deterministic)
+
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    general = len(earlier) >= _SPECIALIZED and not deterministic
+    if not deterministic:
+        loose = misaligned.union(*(variant.misaligned for variant in earlier)) if misaligned else misaligned
+        return narrowed_to(_forms(fusion, sizes, earlier, general), sizes, loose)
+
+    # The kernel must not depend on which sizes came first. A size stands for all up to the next power of two.
+    forms = _forms(fusion, sizes, (), general=False, multiples=())
+    octaves = {s: 1 << (size - 1).bit_length() for s, size in sizes.items() if not isinstance(forms[s], int)}
+    if all(ix.evaluate(extent, {**sizes, **octaves}) > 0 for extent in _extents(fusion)):
+        variant = narrowed_to(forms, {**sizes, **octaves}, misaligned)
+        ends = [end for s, top in octaves.items() for end in (top - forms[s], forms[s] - top // 2 - 1)]
+        variant = replace(variant, conditions=(*variant.conditions, *ends))
+        if variant.serves(sizes, misaligned):
+            return variant
+    return narrowed_to(sizes, sizes, misaligned)
 
 
 def _forms(
-    fusion: Fusion, sizes: Mapping[Symbol, int], earlier: Sequence[Variant], general: bool
+    fusion: Fusion,
+    sizes: Mapping[Symbol, int],
+    earlier: Sequence[Variant],
+    general: bool,
+    multiples: Sequence[int] = _MULTIPLES,
 ) -> dict[Symbol, Index]:
     """Widths start as constants, and become arguments once they are seen to vary. Other sizes are arguments."""
     emptied = {s for extent in _extents(fusion) if ix.evaluate(extent, sizes) <= 0 for s in ix.symbols(extent)}
@@ -72,7 +94,7 @@ def _forms(
         else:
             # A general variant keeps a factor only if every size so far has had it.
             judged = values if general else [value]
-            wanted = _MULTIPLES if symbol in widths | strides else ()
+            wanted = multiples if symbol in widths | strides else ()
             factor = next((m for m in wanted if all(seen % m == 0 for seen in judged)), 1)
             forms[symbol] = factor * ix.size_symbol(symbol.name, 1).expr
     return forms

@@ -1,13 +1,13 @@
 """Choosing how each part runs. A scheduler proposes schedules, its best guess first, or declines by proposing none."""
 
 from collections.abc import Callable, Iterator
-from itertools import chain
 
 from fx_fuser.plan.part import Part, extent
 from fx_fuser.schedule import inner_outer, normalization, pointwise, reduction, scan, transpose
-from fx_fuser.schedule.passes import with_online_softmax, with_two_pass_variance
+from fx_fuser.schedule.passes import suited, with_online_softmax
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule
+from fx_fuser.schedule.shared import shared_bytes
 
 Scheduler = Callable[[Problem], Iterator[Schedule]]
 
@@ -16,7 +16,9 @@ _BLOCK_BYTES_PER_LAUNCH = 128 << 10  # what one block reads in about the time of
 
 def proposals(problem: Problem) -> Iterator[Schedule]:
     streamed = _streamed(problem)
-    return chain.from_iterable(propose(streamed) for propose in _schedulers(problem.part))
+    offered = (schedule for propose in _schedulers(problem.part) for schedule in propose(streamed))
+    room = problem.target.shared_bytes
+    return (schedule for schedule in offered if shared_bytes(suited(problem.part, schedule), schedule) <= room)
 
 
 def default_schedule(problem: Problem) -> Schedule:
@@ -29,20 +31,12 @@ def _streamed(problem: Problem) -> Problem:
     return problem if part is problem.part else Problem(part, problem.target, problem.facts)
 
 
-def suited(part: Part, schedule: Schedule) -> Part:
-    """The form of the part that the schedule runs best."""
-    in_registers = not any(tiling.loops for tiling in schedule.tilings) and not schedule.cluster
-    if schedule.scheduler == "normalization" and in_registers:
-        return with_two_pass_variance(part)
-    return with_online_softmax(part)
-
-
 def accepts(problem: Problem) -> bool:
     """Whether a merged part would run better than its pieces."""
     part, facts = problem.part, problem.facts
     if not part.reduced:
         return True
-    if not problem.stores_agree():
+    if not problem.stores_agree() or (len(part.reduced) == 1 and reduction.is_crowded(problem)):
         return False
     if len(part.reduced) == 1 and _streamed(problem).passes == 1:
         return True

@@ -9,6 +9,7 @@ from fx_fuser.ir.reducers import MAX, SOFTMAX, SUM, WELFORD
 from fx_fuser.plan import scalars as sc
 from fx_fuser.plan.part import Part, extent
 from fx_fuser.plan.scalars import Accumulate, Scalar
+from fx_fuser.schedule.schedule import Schedule
 
 
 def reused_values(part: Part, row: frozenset[Symbol]) -> dict[int, list[Scalar]]:
@@ -40,6 +41,14 @@ def _takes_work(value: Scalar) -> bool:
     if isinstance(value, sc.Convert):
         return value.bitwise or compute_dtype(value.operands[0].dtype) != value.dtype
     return isinstance(value, sc.Apply | sc.Choose)
+
+
+def suited(part: Part, schedule: Schedule) -> Part:
+    """The form of the part that the schedule runs best."""
+    in_registers = not any(tiling.loops for tiling in schedule.tilings) and not schedule.cluster
+    if schedule.scheduler == "normalization" and in_registers:
+        return with_two_pass_variance(part)
+    return with_online_softmax(part)
 
 
 def with_two_pass_variance(part: Part) -> Part:

@@ -37,6 +37,9 @@ class Problem:
         weights = {access: traffic(access, self.facts) for access in self.part.accesses}
         heaviest = max(weights.values())
         large = [a for a in weights if self.part.covers(a) or weights[a] * 4 >= heaviest]
+        # Where all operands are broadcast, as in pairwise distances, they are small but read again and again.
+        unread = set(self.part.axes).difference(*map(address_axes, large))
+        large += [access for access in weights if address_axes(access) & unread]
         return sorted(large, key=lambda access: (-weights[access], isinstance(access, Load)))
 
     @cached_property
@@ -63,7 +66,7 @@ class Problem:
 
     def stores_agree(self) -> bool:
         """Whether every large store runs along the axis that most bytes do."""
-        return all(self.innermost(a) is self.order[-1] for a in self.major if isinstance(a, Store) and a.axes)
+        return all(self.innermost(store) is self.order[-1] for store in self.part.stores if self.part.covers(store))
 
     def vectorized(self, axes: Sequence[Symbol], peel: bool = False, along: Sequence[Access] = ()) -> Tiling:
         """A tiling of `axes` with the widest vectors that most bytes can use: of `along`, or of all that matter."""

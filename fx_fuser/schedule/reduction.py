@@ -11,13 +11,15 @@ from fx_fuser.plan.order import traffic
 from fx_fuser.plan.part import extent
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
-from fx_fuser.target import WARP
+from fx_fuser.schedule.shared import state_bytes
+from fx_fuser.target import VECTOR_BYTES, WARP
 
 _THREADS_PER_PROCESSOR = 1024  # leaves each thread 64 registers
 _BYTES_IN_FLIGHT = 64  # for each of those threads
 _LAUNCH_STEPS = 4  # a second launch costs about as much as this many trips to memory
 _LATENCY_BOUND_BYTES = 10 << 20
 _STRIPS = 96  # enough to occupy the processors
+_STATE_REGISTERS = 48
 _SHORT_RUN_BYTES = 64
 _SMALL_BYTES = 1 << 20  # the time for less than this is latency, however it is read
 
@@ -35,6 +37,17 @@ def propose(problem: Problem) -> Iterator[Schedule]:
         if clustered := _in_cluster(problem, schedule, reduced):
             yield clustered
         yield schedule
+    # The last resort needs no shared memory, however many states there are: a thread for each result.
+    whole = Tiling(problem.among(problem.part.reduced[0]), blocks=1, steps=None)
+    yield Schedule("reduction", (whole, Tiling(problem.apart_from(whole.axes), threads=WARP)))
+
+
+def is_crowded(problem: Problem) -> bool:
+    """Whether the states would not fit in a thread's registers. Down columns, each lane has its own."""
+    part = problem.part
+    words = sum(map(state_bytes, part.reductions)) // 4
+    lanes = 1 if problem.order[-1] in part.reduced[0] else VECTOR_BYTES // problem.major[0].dtype.itemsize
+    return len(part.reductions) > 1 and words * lanes > _STATE_REGISTERS
 
 
 def _in_cluster(problem: Problem, schedule: Schedule, reduced: frozenset[Symbol]) -> Schedule | None:

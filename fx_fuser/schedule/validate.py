@@ -1,19 +1,15 @@
 """What the lowering asks of a schedule. One that passes gives the right answer, however slowly."""
 
-from collections.abc import Sequence
-from math import gcd, prod
-
 from fx_fuser.errors import FuserError
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.plan.part import Part
-from fx_fuser.plan.scalars import TRUE, Accumulate, Load, Prefix, reachable, within_pass
-from fx_fuser.schedule import suited
+from fx_fuser.plan.scalars import Accumulate, reachable, within_pass
+from fx_fuser.schedule.passes import suited
 from fx_fuser.schedule.schedule import Schedule, Tiling
+from fx_fuser.schedule.shared import shared_bytes, stages, team_slots, walks_again
 from fx_fuser.schedule.split import unfinished
-from fx_fuser.schedule.tile import Tile, cursors_of
 from fx_fuser.target import WARP, Target
 
 _MAX_THREADS = 1024
@@ -161,11 +157,11 @@ def _check_reduction(part: Part, schedule: Schedule, target: Target) -> None:
             f"a cluster on sm_{target.arch} has at most {target.max_cluster} blocks, not {blocks}",
         )
     _require(
-        not (_walks_again(part, over) and unfinished(schedule, over)),
+        not (walks_again(part, over) and unfinished(schedule, over)),
         "the part uses a reduction's result along the same rows, so a row must stay in one block or cluster, "
         "in tilings that hold only reduced axes",
     )
-    if _stages(part, schedule, over):
+    if stages(part, schedule, over):
         *others, last = schedule.tilings
         _require(
             last.within(over) and last.loops and last.steps is not None,
@@ -211,57 +207,10 @@ def _check_team(over: frozenset[Symbol], schedule: Schedule) -> None:
     # Two sets of slots take turns by the parity of one loop's counter.
     laps = sum(tiling.loops for tiling in schedule.tilings if not tiling.within(over))
     _require(
-        laps <= 1 or not _slots(schedule, over),
+        laps <= 1 or not team_slots(schedule, over),
         "where a team meets in shared memory, only one of the kept tilings can loop",
     )
 
 
 def _rows_last(part: Part, schedule: Schedule) -> list[frozenset[Symbol]]:
     return sorted(part.reduced, key=schedule.tilings[-1].within)
-
-
-def _walks_again(part: Part, over: frozenset[Symbol]) -> bool:
-    return any(state.stage > 1 for state in part.reductions) or any(s.stage and s.axes & over for s in part.stores)
-
-
-def _stages(part: Part, schedule: Schedule, over: frozenset[Symbol]) -> bool:
-    looped = any(tiling.loops and tiling.within(over) for tiling in schedule.tilings)
-    return schedule.staged and looped and _walks_again(part, over)
-
-
-def shared_bytes(part: Part, schedule: Schedule) -> int:
-    """A bound on the shared memory of one block: its teams' slots, and its staged rows."""
-    sizes = [schedule.threads * _state_bytes(prefix) for prefix in part.find(Prefix)]
-    for state in part.reductions:
-        kept = [tiling for tiling in schedule.tilings if not tiling.within(state.over)]
-        sets = prod(tiling.unroll * tiling.vector for tiling in kept) * (2 if any(t.loops for t in kept) else 1)
-        sizes.append(sets * _slots(schedule, state.over) * _state_bytes(state))
-    if len(part.reduced) == 1 and _stages(part, schedule, part.reduced[0]):
-        sizes += _staged_bytes(part, schedule)
-    return sum(-(-size // 16) * 16 for size in sizes)
-
-
-def _state_bytes(state: Accumulate | Prefix) -> int:
-    members = [compute_dtype(state.reducer.member_dtype(name, state.dtype)) for name in state.reducer.state]
-    return len(members) * max(dtype.itemsize for dtype in members)
-
-
-def _slots(schedule: Schedule, over: frozenset[Symbol]) -> int:
-    """One for each squad of `Team` in reduce.cuh, or none if shuffles reach the whole team."""
-    team = [tiling for tiling in schedule.tilings if tiling.within(over)]
-    size, stride = prod(tiling.threads for tiling in team), 1
-    for tiling in reversed(schedule.tilings):
-        if tiling.within(over) and tiling.threads > 1:
-            break
-        stride *= tiling.threads
-    squad = gcd(size, WARP // stride) if WARP % stride == 0 else 1
-    clustered = schedule.cluster and any(tiling.block_count != 1 for tiling in team)
-    return schedule.threads // squad if size > squad or clustered else 0
-
-
-def _staged_bytes(part: Part, schedule: Schedule) -> Sequence[int]:
-    tile, last = Tile(part, cursors_of(schedule.tilings, schedule.names)), schedule.tilings[-1]
-    runs = {tile.place[load][0] for load in part.find(Load) if part.covers(load) and load.stage == 0}
-    count = (last.steps or 1) * last.unroll * schedule.threads
-    plain = (run for run in runs if run.lane and run.operands == (TRUE,))
-    return [count * (-(-run.length * run.buffer.dtype.itemsize // 4) * 4) for run in plain]

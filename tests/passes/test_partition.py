@@ -73,3 +73,18 @@ def test_attention_reads_the_updated_cache_and_no_copy_of_it():
 
     arguments = tensor(512, 64), tensor(1, dtype=torch.int64), tensor(1, 64), tensor(1, 64)
     assert outline(fn, *arguments) == [["copy_"], "mm"]
+
+
+def test_a_chunked_loss_frees_each_chunks_logits():
+    def fn(hidden, weight):
+        return sum((chunk @ weight).float().logsumexp(-1).sum() for chunk in hidden.chunk(3))
+
+    steps = outline(fn, tensor(3 * 4096, 512), tensor(512, 32000))
+    assert [step == "mm" for step in steps] == [True, False] * 3
+
+
+def test_a_long_sum_of_products_does_not_hold_every_term():
+    steps = outline(
+        lambda x, g: sum(a.t() @ b for a, b in zip(x, g, strict=True)), tensor(16, 8, 4096), tensor(16, 8, 4096)
+    )
+    assert "m" * 5 not in "".join("m" if step == "mm" else "-" for step in steps)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from fx_fuser.plan import scalars as sc
+from fx_fuser.target import Target
 from tests import programs
 from tests.compiling import bodies_of, program_of, tensor
 
@@ -103,3 +104,22 @@ def test_equal_parts_share_one_body():
 def test_indices_are_wide_only_where_they_must_be():
     small, large = (program_of(torch.neg, tensor(size)).launches[0].kernel.source for size in (1 << 30, 1 << 32))
     assert "i64" not in small and "const i64 item" in large
+
+
+def test_readers_of_separate_rows_stay_apart():
+    parts = parts_of(lambda x: [row + 1 for row in x.unbind()], tensor(20, 4096))
+    assert [len(part.stores) for part in parts] == [1] * 20
+
+
+def test_many_column_reductions_fit_a_small_card():
+    def fn(x, y):
+        return [(x * (y == k)[:, None]).var(0) for k in range(10)], x.max(0), x.min(0), x.mean(0)
+
+    small = Target(arch=89, shared_bytes=99 << 10)
+    program = program_of(fn, tensor(65536, 4096), tensor(65536, dtype=torch.int64), target=small)
+    assert max(launch.kernel.shared_bytes for launch in program.launches) <= small.shared_bytes // 2
+
+
+def test_a_reduction_of_broadcast_operands_keeps_its_vectors():
+    (body,) = bodies_of(program_of(lambda a, b: (a[:, None] - b).square().sum(-1), tensor(8192, 64), tensor(4096, 64)))
+    assert body.schedule.tilings[-1].vector == 8

@@ -11,10 +11,12 @@ from fx_fuser.ir.layout import contiguous_strides
 from fx_fuser.ir.nodes import Fusion, Output
 from fx_fuser.ir.reducers import MAX, SUM
 from fx_fuser.plan import plan
-from fx_fuser.schedule import proposals, suited
+from fx_fuser.schedule import proposals
+from fx_fuser.schedule.passes import suited
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling
-from fx_fuser.schedule.validate import ScheduleError, shared_bytes, validate
+from fx_fuser.schedule.shared import shared_bytes
+from fx_fuser.schedule.validate import ScheduleError, validate
 from fx_fuser.target import Target
 
 
