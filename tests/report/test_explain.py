@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 import torch
 from torch import nn
@@ -120,9 +122,10 @@ def test_a_report_does_not_make_a_later_compile_dynamic(device):
     assert seen and all(isinstance(x, torch.Tensor) for x in seen)
 
 
-def test_a_function_whose_module_cannot_be_imported(device):
-    scope = {"__name__": "<run_path>", "torch": torch}
-    exec("def fn(x):\n    return torch.relu(x * 2)", scope)
+def test_a_function_whose_module_cannot_be_imported(device, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import torch\ndef fn(x):\n    return torch.relu(x * 2)\n")
+    scope = runpy.run_path(str(script))
     assert len(fx_fuser.explain(scope["fn"], torch.randn(8, 64, device=device)).kernels) == 1
 
 
