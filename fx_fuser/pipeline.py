@@ -14,7 +14,7 @@ from fx_fuser.passes.aliases import written_by
 from fx_fuser.passes.convert import Conversion, Converter
 from fx_fuser.passes.mutations import hoist_writes
 from fx_fuser.passes.partition import Segment, partition
-from fx_fuser.passes.replace import Call, replace
+from fx_fuser.passes.replace import FunctionStep, replace
 from fx_fuser.runtime.arguments import read_size
 from fx_fuser.runtime.failures import report_failure
 from fx_fuser.runtime.overlap import overlap_check
@@ -80,7 +80,7 @@ def _refusal(converter: Converter, node: fx.Node) -> str | None:
         return f"its rule failed with {type(error).__name__}: {error}"
 
 
-def _calls(graph: fx.Graph, steps: Sequence[fx.Node | FusedSegment]) -> list[fx.Node | Call]:
+def _calls(graph: fx.Graph, steps: Sequence[fx.Node | FusedSegment]) -> list[fx.Node | FunctionStep]:
     calls = [step if isinstance(step, fx.Node) else _call(step) for step in steps]
     inputs = graph.find_nodes(op="placeholder")
     tensors = [node for node in inputs if node.users and _is_plain_tensor(node.meta.get("val"))]
@@ -89,18 +89,18 @@ def _calls(graph: fx.Graph, steps: Sequence[fx.Node | FusedSegment]) -> list[fx.
         layouts = ((*node.meta["val"].shape, *node.meta["val"].stride()) for node in tensors)
         varying = [place for place, layout in enumerate(layouts) if not all(isinstance(n, int) for n in layout)]
         check = overlap_check([node.name for node in tensors], mutated, varying)
-        calls.insert(len(inputs), Call(check, tuple(tensors), ()))
+        calls.insert(len(inputs), FunctionStep(check, tuple(tensors), ()))
     return calls
 
 
-def _call(step: FusedSegment) -> Call:
+def _call(step: FusedSegment) -> FunctionStep:
     compiled = step.compiled
 
     def fused(*arguments: Any) -> tuple[torch.Tensor, ...]:
         return compiled.run(*arguments)
 
     fused.segment = compiled  # type: ignore[attr-defined]  # emitted text calls it directly
-    return Call(fused, step.conversion.arguments, step.segment.outputs)
+    return FunctionStep(fused, step.conversion.arguments, step.segment.outputs)
 
 
 def _is_plain_tensor(value: object) -> bool:

@@ -7,6 +7,7 @@ from torch import fx
 
 from fx_fuser.ir.graph import postorder
 from fx_fuser.passes.convert import is_view
+from fx_fuser.passes.schemas import named_arguments
 
 COPY = torch.ops.aten.copy_.default
 
@@ -36,11 +37,11 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     schema = getattr(node.target, "_schema", None)
     if node.op != "call_function" or schema is None or not schema.is_mutable:
         return []
-    given = {**dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)), **node.kwargs}
+    given = named_arguments(node)
     written: list[fx.Node] = []
     for argument in schema.arguments:
         if argument.alias_info is not None and argument.alias_info.is_write:
-            fx.map_arg(given.get(argument.name), lambda operand: written.append(base_of(operand)))
+            fx.map_arg(given[argument.name], lambda operand: written.append(base_of(operand)))
     return written
 
 

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fx_fuser.ir.graph import postorder
 from fx_fuser.passes.aliases import is_unpacking
+from fx_fuser.passes.schemas import named_arguments
 
 _MASKS = ("attn_bias", "attn_mask")
 _HIDDEN = -6e4  # the bias that ATen makes of a false in a float16 mask is below this
@@ -22,7 +23,7 @@ def densify_masks(gm: fx.GraphModule) -> None:
     """On Dynamo's graph: lay out in full a mask that repeats along the keys, which no fused attention takes."""
     graph = gm.graph
     for node in graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
-        mask = _argument(node, 3, "attn_mask")
+        mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
         if isinstance(mask, fx.Node) and _repeats_along_keys(mask.meta.get("example_value")):
             with graph.inserting_before(node):
                 _set_argument(node, 3, "attn_mask", graph.call_method("contiguous", (mask,)))
@@ -48,17 +49,16 @@ def fold_constant_masks(graph: fx.Graph) -> None:
         schema = getattr(node.target, "_schema", None)
         if schema is None or not schema.name.startswith("aten::_scaled_dot_product_"):
             continue
-        places = {argument.name: place for place, argument in enumerate(schema.arguments)}
-        name = next((name for name in _MASKS if name in places), None)
-        mask = name and _argument(node, places[name], name)
-        if not name or not isinstance(mask, fx.Node) or _argument(node, places["is_causal"], "is_causal"):
+        given = named_arguments(node)
+        name = next((name for name in _MASKS if name in given), None)
+        if not name or not isinstance(mask := given[name], fx.Node) or given["is_causal"]:
             continue
         if mask not in patterns:
-            lengths = [_argument(node, places[side], side).meta["val"].shape[-2] for side in ("query", "key")]
+            lengths = [given[side].meta["val"].shape[-2] for side in ("query", "key")]
             patterns[mask] = _pattern(mask, *lengths)
         if patterns[mask]:
-            _set_argument(node, places[name], name, None)
-            _set_argument(node, places["is_causal"], "is_causal", patterns[mask] == "causal")
+            _set_argument(node, list(given).index(name), name, None)
+            _set_argument(node, list(given).index("is_causal"), "is_causal", patterns[mask] == "causal")
 
 
 def _pattern(mask: fx.Node, queries: int, keys: int) -> Literal["open", "causal"] | None:
@@ -86,10 +86,6 @@ def _is_constant_op(node: fx.Node) -> bool:
     name = getattr(getattr(node.target, "_schema", None), "name", "")
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return name.startswith(("aten::", "prims::")) and "empty" not in name and not is_random
-
-
-def _argument(node: fx.Node, place: int, name: str) -> Any:
-    return node.args[place] if place < len(node.args) else node.kwargs.get(name)
 
 
 def _set_argument(node: fx.Node, place: int, name: str, value: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from fx_fuser.passes.partition import hint
+from fx_fuser.passes.convert.sizes import hint
 
 aten = torch.ops.aten
 

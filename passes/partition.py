@@ -16,6 +16,7 @@ from torch import fx
 
 from fx_fuser.ir.graph import postorder
 from fx_fuser.passes.aliases import COPY, aliases, base_of, is_alias, is_unpacking, readers, written_by
+from fx_fuser.passes.convert.sizes import hint
 
 aten = torch.ops.aten
 
@@ -41,12 +42,6 @@ def partition(graph: fx.Graph, is_fusible: Callable[[fx.Node], bool]) -> list[fx
     Views and arithmetic on sizes are left out. They are to be made just before whatever needs them.
     """
     return list(_Partitioner(graph, is_fusible).steps())
-
-
-def hint(size: int | torch.SymInt) -> int:
-    """The size at tracing, or a guess if it depends on data."""
-    value = size if isinstance(size, int) else size.node.hint
-    return 1024 if value is None else int(value)
 
 
 def _count(node: fx.Node) -> int:

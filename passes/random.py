@@ -6,7 +6,7 @@ An op is split only where the result is known to be eager's.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -21,7 +21,9 @@ from fx_fuser.ir.build import represent
 from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.passes.aliases import base_of
 from fx_fuser.passes.convert.rules.random import BERNOULLI, BERNOULLI_EACH, NORMAL, UNIFORM
-from fx_fuser.passes.convert.sizes import expression
+from fx_fuser.passes.convert.sizes import expression, has_hint, hint
+from fx_fuser.passes.schemas import named_arguments
+from fx_fuser.passes.spelling import SizeSpeller
 from fx_fuser.runtime.devices import device_of
 from fx_fuser.runtime.random import draw_shifts, is_dropout_known, reserve_random
 from fx_fuser.target import VECTOR_BYTES
@@ -41,16 +43,6 @@ _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torc
 _UNIFORMS = (aten.rand.default, aten.rand_like.default, aten.uniform.default)
 _NORMALS = (aten.randn.default, aten.randn_like.default, aten.normal_functional.default, aten.normal.float_float)
 _RANDOM = (*_UNIFORMS, *_NORMALS, aten.bernoulli.p, aten.bernoulli.default, aten.native_dropout.default)
-_SIZE_OPS: dict[str, Callable[..., Any]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Pow": operator.pow,
-    "FloorDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-    "Max": torch.sym_max,
-    "Min": torch.sym_min,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +74,15 @@ def split_random_ops(graph: fx.Graph, device_type: str, replayed: bool = False) 
     """
     if not any(node.target in _RANDOM for node in graph.nodes):
         return set()
-    splitter = _Splitter(graph, replayed)
+    sizes = SizeSpeller(graph)
+    for node in graph.find_nodes(op="placeholder"):  # to measure any other tensor would force it into memory
+        sizes.notice(node)
+    splitter = _Splitter(graph, sizes, replayed)
     aligned = set()
     for node in list(graph.nodes):
-        splitter.notice(node)
         if node.target not in _RANDOM or not (sampler := _sampler(node, device_type)):
             continue
-        if not all(splitter.can_spell(expression(size)) for size in sampler.result.shape):
+        if not all(sizes.can_spell(expression(size)) for size in sampler.result.shape):
             continue
         if node.target is aten.native_dropout.default and sampler.width > 1:
             aligned.add(base_of(node.all_input_nodes[0]))
@@ -99,7 +93,7 @@ def split_random_ops(graph: fx.Graph, device_type: str, replayed: bool = False) 
 def _sampler(node: fx.Node, device_type: str) -> _Sampler | None:
     traced: Any = node.meta.get("val")
     result = traced[0] if isinstance(traced, list | tuple) else traced
-    given = _arguments(node)
+    given = named_arguments(node)
     if not _is_plain(result) or result.device.type != device_type or given.get("generator") is not None:
         return None
     if any(isinstance(given.get(name), fx.Node) for name in ("p", "from", "to", "mean", "std", "train")):
@@ -127,7 +121,7 @@ def _sampler(node: fx.Node, device_type: str) -> _Sampler | None:
 def _dropout(x: Tensor, mask: Tensor, p: float, train: bool | None, threads: int) -> _Sampler | None:
     if train is False or not 0 <= p < 1 or x.dtype not in (*_SINGLE_OR_LESS, torch.float64) or not _is_plain(x):
         return None
-    offset = _hint(x.storage_offset())
+    offset = hint(x.storage_offset())
     if offset * x.itemsize % VECTOR_BYTES or not is_dropout_known(x.device):
         return None
     keep = (represent(1.0 - p, compute_dtype(x.dtype)),)
@@ -137,26 +131,15 @@ def _dropout(x: Tensor, mask: Tensor, p: float, train: bool | None, threads: int
 
 
 class _Splitter:
-    def __init__(self, graph: fx.Graph, replayed: bool) -> None:
-        self._graph, self._replayed = graph, replayed
-        self._sizes: dict[Any, fx.Node] = {}  # the nodes so far that give a size, by its expression
+    def __init__(self, graph: fx.Graph, sizes: SizeSpeller, replayed: bool) -> None:
+        self._graph, self._sizes, self._replayed = graph, sizes, replayed
         self._shifts: dict[torch.device, fx.Node] = {}
         self._serial = 0
-
-    def notice(self, node: fx.Node) -> None:
-        """Measuring a tensor that the graph computes would force it into memory, so only inputs are sources."""
-        if node.op == "placeholder" and isinstance(size := node.meta.get("val"), torch.SymInt):
-            self._sizes.setdefault(expression(size), node)
-
-    def can_spell(self, size: Any) -> bool:
-        if isinstance(size, int) or size.is_Integer or size in self._sizes:
-            return True
-        return type(size).__name__ in _SIZE_OPS and all(map(self.can_spell, size.args))
 
     def split(self, node: fx.Node, sampler: _Sampler) -> None:
         graph, result = self._graph, sampler.result
         with graph.inserting_before(node):
-            size = [self._spell(expression(extent)) for extent in result.shape]
+            size = [self._sizes.spell(expression(extent)) for extent in result.shape]
             state = self._draw(result) if self._replayed else self._reserve(sampler, size)
             arguments = (*state, size, list(sampler.order), sampler.threads, sampler.width, *sampler.parameters)
             sample = graph.call_function(sampler.op, arguments, {"dtype": result.dtype})
@@ -172,7 +155,7 @@ class _Splitter:
         for user in list(dropout.users):
             replacement = mask
             if user.args[1] == 0:
-                arguments = (_arguments(dropout)["input"], mask, 1.0 / keep)
+                arguments = (named_arguments(dropout)["input"], mask, 1.0 / keep)
                 replacement = self._graph.call_function(aten.native_dropout_backward.default, arguments)
                 replacement.meta = {**dropout.meta, **user.meta}
             user.replace_all_uses_with(replacement)
@@ -181,9 +164,10 @@ class _Splitter:
     def _reserve(self, sampler: _Sampler, size: Sequence[fx.Node | int]) -> list[fx.Node | None]:
         words: Any = sampler.words
         if words is None:
-            count = reduce(lambda a, b: self._compute(operator.mul, a, b), size, 1)
-            rounded_up = self._compute(operator.add, count, 4 * sampler.threads - 1)
-            words = self._compute(operator.mul, self._compute(operator.floordiv, rounded_up, 4 * sampler.threads), 4)
+            compute = self._sizes.compute
+            count = reduce(lambda a, b: compute(operator.mul, a, b), size, 1)
+            rounded_up = compute(operator.add, count, 4 * sampler.threads - 1)
+            words = compute(operator.mul, compute(operator.floordiv, rounded_up, 4 * sampler.threads), 4)
         self._serial += 1
         device = sampler.result.device
         reservation = self._graph.call_function(_RESERVE, (device, words, self._serial))
@@ -204,29 +188,6 @@ class _Splitter:
         node.meta["val"] = source.meta["val"][place]
         return node
 
-    def _spell(self, size: Any) -> fx.Node | int:
-        if isinstance(size, int) or size.is_Integer:
-            return int(size)
-        if size in self._sizes:
-            return self._sizes[size]
-        op = _SIZE_OPS[type(size).__name__]
-        return reduce(lambda a, b: self._compute(op, a, b), map(self._spell, size.args))
-
-    def _compute(self, op: Callable[..., Any], *operands: fx.Node | int) -> Any:
-        value = op(*(x.meta["val"] if isinstance(x, fx.Node) else x for x in operands))
-        if isinstance(value, int):
-            return value
-        node = self._graph.call_function(op, operands)
-        node.meta["val"] = value
-        return node
-
-
-def _arguments(node: fx.Node) -> dict[str, Any]:
-    assert isinstance(node.target, OpOverload)
-    formals = node.target._schema.arguments
-    defaults = {formal.name: formal.default_value for formal in formals}
-    return {**defaults, **dict(zip((formal.name for formal in formals), node.args, strict=False)), **node.kwargs}
-
 
 def _integer(like: Tensor, device: torch.device | str) -> Tensor:
     with like.fake_mode:  # type: ignore[attr-defined]
@@ -237,22 +198,18 @@ def _is_plain(x: object) -> bool:
     """Whether it is a traced, strided tensor that has elements, and whose sizes do not depend on data."""
     if not isinstance(x, Tensor) or not hasattr(x, "fake_mode") or x.layout != torch.strided or x.is_nested:
         return False
-    return None not in map(_hint, (*x.shape, *x.stride(), x.storage_offset())) and 0 not in map(_hint, x.shape)
+    return all(map(has_hint, (*x.shape, *x.stride(), x.storage_offset()))) and 0 not in map(hint, x.shape)
 
 
 def _memory_order(x: Tensor) -> list[int]:
-    return sorted(range(x.dim()), key=lambda axis: -_hint(x.stride()[axis]))
+    return sorted(range(x.dim()), key=lambda axis: -hint(x.stride()[axis]))
 
 
 def _is_dense(x: Tensor) -> bool:
     """Comparing symbolic sizes here leaves a guard, unless the answer holds for all of them."""
     reach = 1
     for axis in reversed(_memory_order(x)):
-        if _hint(x.shape[axis]) != 1 and x.stride(axis) != reach:
+        if hint(x.shape[axis]) != 1 and x.stride(axis) != reach:
             return False
         reach *= x.shape[axis]
     return True
-
-
-def _hint(size: int | torch.SymInt) -> Any:
-    return size if isinstance(size, int) else size.node.hint

@@ -14,7 +14,7 @@ ALLOCATED = "fx_fuser_allocated"  # in the meta of a segment's output: whether i
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class FunctionStep:
     """`function(*arguments)` gives a tuple that starts with the values of `outputs`."""
 
     function: Callable[..., Any]
@@ -22,7 +22,7 @@ class Call:
     outputs: tuple[fx.Node, ...]
 
 
-def replace(steps: Sequence[fx.Node | Call]) -> fx.Graph:
+def replace(steps: Sequence[fx.Node | FunctionStep]) -> fx.Graph:
     """A node that is in no step, such as a view, is copied in just before the first step that needs it."""
     graph = fx.Graph()
     new: dict[fx.Node, fx.Node] = {}

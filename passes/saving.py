@@ -15,7 +15,7 @@ from fx_fuser.ir.graph import postorder
 from fx_fuser.passes.aliases import base_of, readers, written_by
 from fx_fuser.passes.convert.registry import RULES
 from fx_fuser.passes.convert.rules import activations, arithmetic, casts, creation, movement, pointwise, random, views
-from fx_fuser.passes.partition import hint
+from fx_fuser.passes.convert.sizes import hint
 
 aten = torch.ops.aten
 

@@ -3,9 +3,6 @@
 Most of the calls between two kernels are views on the way to a matmul, and each is a trip through the dispatcher.
 """
 
-import operator
-from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from torch._ops import OpOverload
 from fx_fuser.passes.aliases import base_of, is_alias, is_unpacking
 from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.replace import ALLOCATED
+from fx_fuser.passes.spelling import SIZE_OPS, SizeSpeller
 from fx_fuser.runtime.arguments import with_strides
 
 aten = torch.ops.aten
@@ -28,14 +26,6 @@ _PLAIN_VIEWS = {
 }
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)  # their results are contiguous
 _QUERIES = (aten.sym_size.int, aten.sym_stride.int)
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "FloorDiv": operator.floordiv,
-    "Pow": operator.pow,
-    "Max": max,
-    "Min": min,
-}
 
 
 def collapse_views(graph: fx.Graph, visible_outputs: int, inputs_are_guarded: bool) -> None:
@@ -46,7 +36,7 @@ def collapse_views(graph: fx.Graph, visible_outputs: int, inputs_are_guarded: bo
     """
     _compute_sizes_of_views(graph)
     real = _real_views(graph, visible_outputs)
-    sizes = _Sizes(graph)
+    sizes = SizeSpeller(graph)
     collapsed: dict[fx.Node, fx.Node | None] = {}
     for node in list(graph.nodes):
         if _only_reads(node) or node.op == "output":
@@ -57,13 +47,13 @@ def collapse_views(graph: fx.Graph, visible_outputs: int, inputs_are_guarded: bo
                     node.replace_input_with(view, collapsed.get(view) or view)
         sizes.notice(node)
     for node in reversed(graph.nodes):
-        if not node.users and (_is_plain_view(node) or node.target in _ARITHMETIC.values()):
+        if not node.users and (_is_plain_view(node) or node.target in SIZE_OPS.values()):
             graph.erase_node(node)
 
 
 def _compute_sizes_of_views(graph: fx.Graph) -> None:
     """No view should be made only to be measured."""
-    sizes = _Sizes(graph)
+    sizes = SizeSpeller(graph)
     for node in list(graph.nodes):
         if node.target in _QUERIES and _is_plain_view(node.all_input_nodes[0]):
             size = expression(node.meta["val"])
@@ -102,7 +92,7 @@ def _is_plain_view(node: fx.Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in _PLAIN_VIEWS and node.target is not aten.view.dtype
 
 
-def _collapse(view: fx.Node, sizes: "_Sizes", inputs_are_guarded: bool) -> fx.Node | None:
+def _collapse(view: fx.Node, sizes: SizeSpeller, inputs_are_guarded: bool) -> fx.Node | None:
     base = view
     while _is_plain_view(base):
         base = base.all_input_nodes[0]
@@ -136,32 +126,3 @@ def _has_traced_layout(node: fx.Node, inputs_are_guarded: bool) -> bool:
 def _is_fresh(node: fx.Node) -> bool:
     """Whether the graph allocates this tensor, and with the traced strides."""
     return node.target in _MATMULS or node.meta.get(ALLOCATED, False)
-
-
-class _Sizes:
-    """The nodes that give symbolic sizes, so far in a walk over the graph."""
-
-    def __init__(self, graph: fx.Graph) -> None:
-        self._graph = graph
-        self._nodes: dict[Any, fx.Node] = {}
-
-    def notice(self, node: fx.Node) -> None:
-        if isinstance(size := node.meta.get("val"), torch.SymInt):
-            self._nodes.setdefault(expression(size), node)
-
-    def can_spell(self, size: Any) -> bool:
-        if isinstance(size, int) or size.is_Integer or size in self._nodes:
-            return True
-        is_fraction = size.is_Pow and not size.exp.is_positive
-        return type(size).__name__ in _ARITHMETIC and not is_fraction and all(map(self.can_spell, size.args))
-
-    def spell(self, size: Any) -> Any:
-        if isinstance(size, int) or size.is_Integer:
-            return int(size)
-        if size not in self._nodes:
-            op = _ARITHMETIC[type(size).__name__]
-            self._nodes[size] = reduce(lambda a, b: self._graph.call_function(op, (a, b)), self.spell_all(size.args))
-        return self._nodes[size]
-
-    def spell_all(self, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(map(self.spell, sizes))

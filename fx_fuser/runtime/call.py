@@ -15,7 +15,7 @@ from fx_fuser.ir.index import Index
 from fx_fuser.ir.nodes import Fusion, Input
 from fx_fuser.plan.scalars import Argument, Buffer
 from fx_fuser.runtime.arguments import argument_count, is_lazy, size_sources, tensor_inputs
-from fx_fuser.runtime.devices import Call, Device, Launcher
+from fx_fuser.runtime.devices import Device, Launcher, Runner
 from fx_fuser.runtime.variants import Variant
 from fx_fuser.target import VECTOR_BYTES
 
@@ -24,8 +24,8 @@ _CACHE_LINE = 128
 
 
 def make_call(
-    fusion: Fusion, variant: Variant, launchers: Sequence[Launcher], device: Device, guarded: bool, otherwise: Call
-) -> Call:
+    fusion: Fusion, variant: Variant, launchers: Sequence[Launcher], device: Device, guarded: bool, otherwise: Runner
+) -> Runner:
     """A function that runs the variant if the arguments fit it, and hands them to `otherwise` if not."""
     scope: dict[str, Any] = {"otherwise": otherwise, "divisor": divisor_fields, "fail": _fail, **device.functions}
     scope |= {_dtype(dtype): dtype for dtype in C_NAMES}

@@ -13,7 +13,7 @@ from fx_fuser.ir.nodes import Fusion
 from fx_fuser.target import Target
 from fx_fuser.toolchain import CompilerName
 
-Call = Callable[..., tuple[torch.Tensor, ...]]
+Runner = Callable[..., tuple[torch.Tensor, ...]]
 Launcher = Callable[[bytes], int | None]
 
 
@@ -25,7 +25,7 @@ class Device(Protocol):
 
     def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]: ...
 
-    def supervise(self, call: Call, fusion: Fusion) -> Call: ...
+    def supervise(self, call: Runner, fusion: Fusion) -> Runner: ...
 
 
 @cache
@@ -54,7 +54,7 @@ class Gpu:
     def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]:
         return toolchain.build(kernels, self.target, compiler)
 
-    def supervise(self, call: Call, fusion: Fusion) -> Call:
+    def supervise(self, call: Runner, fusion: Fusion) -> Runner:
         return call
 
 
@@ -74,7 +74,7 @@ class Emulated:
     def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]:
         return emulator.build(kernels)
 
-    def supervise(self, call: Call, fusion: Fusion) -> Call:
+    def supervise(self, call: Runner, fusion: Fusion) -> Runner:
         """Let the kernels touch the arguments and nothing else, and insist that they write every output."""
         mutated = {output.into for output in fusion.outputs}
         written = {node.position for node in mutated if node}

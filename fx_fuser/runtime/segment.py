@@ -18,7 +18,7 @@ from fx_fuser.program import Chooser
 from fx_fuser.runtime import arguments as args
 from fx_fuser.runtime.autotune import fastest_schedule
 from fx_fuser.runtime.call import make_call
-from fx_fuser.runtime.devices import Call, Launcher, device_of
+from fx_fuser.runtime.devices import Launcher, Runner, device_of
 from fx_fuser.runtime.failures import report_failure
 from fx_fuser.runtime.variants import Variant, compile_variant
 from fx_fuser.runtime.verify import verified
@@ -51,8 +51,8 @@ class CompiledSegment:
         self.family: Family | None = None
         self._guarded, self._choose = guarded, choose
         self._saved: list[Variant] = []
-        self._calls: list[Call] = []
-        self.run: Call = self._miss
+        self._calls: list[Runner] = []
+        self.run: Runner = self._miss
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The variants go without their launchers, and `restore` finds those again."""

@@ -7,7 +7,7 @@ import torch
 from fx_fuser.errors import FuserError
 from fx_fuser.ir.evaluator import bind_sizes, evaluate
 from fx_fuser.ir.nodes import Fusion
-from fx_fuser.runtime.devices import Call
+from fx_fuser.runtime.devices import Runner
 from fx_fuser.runtime.failures import save_reproducer
 
 # By the size of a float. They allow for another order of summation, and one rounding that goes the other way.
@@ -18,7 +18,7 @@ class VerificationError(FuserError):
     """A kernel and ATen disagree."""
 
 
-def verified(call: Call, fusion: Fusion, device: torch.device) -> Call:
+def verified(call: Runner, fusion: Fusion, device: torch.device) -> Runner:
     written = {output.into.position for output in fusion.outputs if output.into}
     # A result is no more precise than the narrowest value on the way to it.
     narrowest = min(

@@ -15,7 +15,7 @@ from fx_fuser.ir.layout import overlaps
 from fx_fuser.ir.nodes import Node, Scatter
 from fx_fuser.ir.reducers import PROD, SUM
 from fx_fuser.passes.convert.registry import aten, has_rule, is_view
-from fx_fuser.passes.convert.segment import Conversion, Segment, fixed_offset
+from fx_fuser.passes.convert.segment import Conversion, Translator, fixed_offset
 from fx_fuser.passes.convert.sizes import Sizes, expression, find_sources, measured_nodes
 
 _READS_STORAGE = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
@@ -70,22 +70,22 @@ class Converter:
 
         A `copy_` that is among `nodes` but not `outputs` gets an `Output` too, after the others.
         """
-        segment = self._segment()
+        translator = self._translator()
         for node in nodes:
-            segment.add(node)
-        return segment.finish(outputs)
+            translator.add(node)
+        return translator.finish(outputs)
 
-    def _segment(self) -> Segment:
-        return Segment(Sizes(self._sources), self._exact_math, self._deterministic, self._device_type)
+    def _translator(self) -> Translator:
+        return Translator(Sizes(self._sources), self._exact_math, self._deterministic, self._device_type)
 
     def _try(self, node: fx.Node) -> str | None:
-        segment = self._segment()
+        translator = self._translator()
         try:
-            segment.add(node)
+            translator.add(node)
             _check_overlap(node, Sizes(self._sources))
         except IllFormed as error:
             return str(error)
-        if self._deterministic and any(map(_depends_on_timing, segment.origins)):
+        if self._deterministic and any(map(_depends_on_timing, translator.origins)):
             return "deterministic algorithms are on, and this scatter's result could depend on the order of its writes"
         return None
 

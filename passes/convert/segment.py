@@ -19,6 +19,7 @@ from fx_fuser.ir.value import lift
 from fx_fuser.passes.convert.registry import RULES, Call, Operand, Result, aten, is_view
 from fx_fuser.passes.convert.sizes import Sizes
 from fx_fuser.passes.decompose import is_inside_compound
+from fx_fuser.passes.schemas import named_arguments
 
 _DESCRIBES_RESULT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 _NUMBER_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
@@ -32,7 +33,7 @@ class Conversion:
     origins: dict[Node, fx.Node]  # whose rule made each IR node
 
 
-class Segment:
+class Translator:
     def __init__(self, sizes: Sizes, exact_math: bool, deterministic: bool, device_type: str) -> None:
         self._sizes = sizes
         self._exact_math = exact_math
@@ -102,14 +103,9 @@ class Segment:
         return [_fit(value, result) if result else None for value, result in zip(made, results, strict=True)]
 
     def _bind(self, target: OpOverload, node: fx.Node) -> list[Any]:
-        arguments = []
-        for position, formal in enumerate(target._schema.arguments):
-            if formal.kwarg_only and formal.name in _DESCRIBES_RESULT:
-                continue
-            given = position < len(node.args)
-            actual = node.args[position] if given else node.kwargs.get(formal.name, formal.default_value)
-            arguments.append(self._argument(actual, formal))
-        return arguments
+        given = named_arguments(node)
+        formals = (x for x in target._schema.arguments if not (x.kwarg_only and x.name in _DESCRIBES_RESULT))
+        return [self._argument(given[formal.name], formal) for formal in formals]
 
     def _argument(self, actual: Any, formal: torch.Argument) -> Any:
         if isinstance(actual, list | tuple):

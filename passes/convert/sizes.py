@@ -38,6 +38,18 @@ def expression(size: int | torch.SymInt) -> Any:
     return int(expr) if expr.is_Integer else expr
 
 
+def has_hint(size: int | torch.SymInt) -> bool:
+    """Whether tracing knew the size. It does not know one that depends on data."""
+    return isinstance(size, int) or size.node.hint is not None
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """The size at tracing, or a guess if it depends on data."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.hint) if has_hint(size) else 1024
+
+
 def find_sources(graph: fx.Graph) -> dict[sympy.Expr, fx.Node]:
     """For each unknown, a node that gives it, which is inserted if the graph has none.
 

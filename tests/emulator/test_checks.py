@@ -15,7 +15,7 @@ FINISH_IN_LAST_BLOCK = """
     {release}
     if (t == 0) store_shared(s, float(atomic_add(counter, 1)));
     sync_block();
-    if (load_shared(s) == block_count() - 1) {{
+    if (load_shared(s) == 3) {{
       {acquire}
       load_one(y + t);
     }}

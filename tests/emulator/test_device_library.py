@@ -146,7 +146,7 @@ def shuffles_kernel(make_kernel):
         store_one(y + t, mixed.wide * (mixed.odd ? -1 : 1));
         store_one(y + 64 + t, shuffle_up(i8(t), 3));
         store_one(y + 128 + t, shuffle(i64(t) << 40, 31 - t % 32));
-        device_assert(t < block_count() * 64, "never");
+        device_assert(t < 64, "never");
         fence();
         sync_cluster();
     """

@@ -21,7 +21,6 @@ using u64 = unsigned long long;
 
 FXF_DEVICE int thread_index() { return threadIdx.x; }
 FXF_DEVICE int block_index() { return blockIdx.x; }
-FXF_DEVICE int block_count() { return gridDim.x; }
 
 FXF_DEVICE void sync_block() { __syncthreads(); }
 

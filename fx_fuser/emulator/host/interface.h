@@ -5,7 +5,6 @@ extern "C" {
 struct FxfPosition {
   int thread;
   int block;
-  int blocks;
   char* shared;
 };
 

@@ -118,7 +118,7 @@ jmp_buf launcher;
 
 void switch_to(Thread& thread) {
   current = &thread;
-  fxf_position = {thread.index, thread.block->index, launch->blocks, thread.block->shared};
+  fxf_position = {thread.index, thread.block->index, thread.block->shared};
 }
 
 // Ends the launch. Its fibers are dropped where they stand, so their frames must own nothing.

@@ -21,7 +21,6 @@ using u64 = unsigned long long;
 
 inline int thread_index() { return fxf_position.thread; }
 inline int block_index() { return fxf_position.block; }
-inline int block_count() { return fxf_position.blocks; }
 
 inline void sync_block(int line = __builtin_LINE()) { fxf_sync_block(line); }
 inline void sync_cluster(int line = __builtin_LINE()) { fxf_sync_cluster(line); }

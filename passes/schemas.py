@@ -1,0 +1,13 @@
+"""An ATen call's arguments by their names in its schema, however the node passes them."""
+
+from typing import Any
+
+from torch import fx
+from torch._ops import OpOverload
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """All of them, in the schema's order. One that is left out has its default."""
+    assert isinstance(node.target, OpOverload)
+    defaults = {formal.name: formal.default_value for formal in node.target._schema.arguments}
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}

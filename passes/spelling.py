@@ -1,0 +1,60 @@
+"""Writing a symbolic size into a graph, as arithmetic on the nodes that give sizes."""
+
+import operator
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+
+from fx_fuser.passes.convert.sizes import expression
+
+# By the name of SymPy's class, or of torch's own beside it.
+SIZE_OPS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
+
+
+class SizeSpeller:
+    """For one walk over a graph, in order. It uses the nodes that it has been shown, and those that it has made."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._nodes: dict[Any, fx.Node] = {}  # by expression
+
+    def notice(self, node: fx.Node) -> None:
+        if isinstance(size := node.meta.get("val"), torch.SymInt):
+            self._nodes.setdefault(expression(size), node)
+
+    def can_spell(self, size: Any) -> bool:
+        if isinstance(size, int) or size.is_Integer or size in self._nodes:
+            return True
+        is_fraction = size.is_Pow and not size.exp.is_positive
+        return type(size).__name__ in SIZE_OPS and not is_fraction and all(map(self.can_spell, size.args))
+
+    def spell(self, size: Any) -> Any:
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size not in self._nodes:
+            op = SIZE_OPS[type(size).__name__]
+            self._nodes[size] = reduce(lambda a, b: self.compute(op, a, b), self.spell_all(size.args))
+        return self._nodes[size]
+
+    def spell_all(self, sizes: Iterable[Any]) -> tuple[Any, ...]:
+        return tuple(map(self.spell, sizes))
+
+    def compute(self, op: Callable[..., Any], *operands: fx.Node | int) -> Any:
+        value = op(*(x.meta["val"] if isinstance(x, fx.Node) else x for x in operands))
+        if isinstance(value, int):
+            return value
+        node = self._graph.call_function(op, operands)
+        node.meta["val"] = value
+        return node
