@@ -1,24 +1,12 @@
-"""How long compiling takes.
+"""How the time from FX graph to CUDA text grows with the graph, beside the time to trace it. Needs no GPU.
 
-    python compile_time.py scaling       # from FX graph to CUDA text, beside the time to trace; needs no GPU
-    python compile_time.py first-call    # the models of models.py, with empty caches and then with warm ones
-
-Each first call runs in a process of its own, one at a time. `--together` starts all the models at once, which is
-quicker, but then they share the cores.
+python compile_time.py
 """
 
-import argparse
-import json
-import multiprocessing
 import os
-import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-import models
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -66,54 +54,12 @@ def trace_and_compile(program: Program) -> dict[str, float]:
     return {"nodes": len(gm.graph.nodes), "kernels": kernels, **seconds}
 
 
-def scaling() -> dict[str, object]:
-    os.environ["FX_FUSER_EMULATE"] = "1"  # the text is the same, and no device is asked for its size
-    trace_and_compile(layers(20))  # what is imported or set up on first use
-    results: dict[str, object] = {}
-    for family in (layers, chain):
-        small, large = results[family.__name__] = [trace_and_compile(family(nodes)) for nodes in (1_000, 10_000)]
-        print(f"{family.__name__:8}{small}\n{'':8}{large}  {large['compile_s'] / small['compile_s']:.1f} times as long")
-    return results
-
-
-def first_call(name: str, backend: str, cache: str) -> float:
-    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FX_FUSER_CACHE_DIR"):
-        os.environ[variable] = f"{cache}/{name}/{variable}"
-    torch.manual_seed(0)
-    return round(models.seconds(models.MODELS[name](models.compiler(backend))), 1)
-
-
-def first_calls(names: list[str], backends: list[str], together: bool) -> dict[str, dict[str, dict[str, float]]]:
-    results: dict[str, dict[str, dict[str, float]]] = {"cold": {}, "warm": {}}
-    spawn = multiprocessing.get_context("spawn")
-    for backend in backends:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-            for start, rows in results.items():
-                with ProcessPoolExecutor(len(names) if together else 1, spawn, max_tasks_per_child=1) as pool:
-                    jobs = {name: pool.submit(first_call, name, backend, cache) for name in names}
-                rows[backend] = {name: job.result() for name, job in jobs.items()}
-                print(f"{backend:10}{start:6}{rows[backend]}", flush=True)
-    if {"fx_fuser", "inductor"} <= {*backends}:
-        for start, rows in results.items():
-            ratio = statistics.geometric_mean(rows["fx_fuser"][name] / rows["inductor"][name] for name in names)
-            print(f"{start}: {ratio:.2f} of Inductor's time")
-    return results
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["scaling", "first-call"])
-    parser.add_argument("--backends", nargs="+", default=["inductor", "fx_fuser"])
-    parser.add_argument("--only", nargs="+", default=list(models.MODELS), choices=models.MODELS)
-    parser.add_argument("--together", action="store_true")
-    parser.add_argument("--json", type=Path)
-    options = parser.parse_args()
-    os.environ["FX_FUSER_STRICT"] = "1"
-    results = (
-        scaling() if options.measure == "scaling" else first_calls(options.only, options.backends, options.together)
-    )
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
+    os.environ.update(FX_FUSER_STRICT="1", FX_FUSER_EMULATE="1")  # the text is the same, and no device is asked
+    trace_and_compile(layers(20))  # what is imported or set up on first use
+    for family in (layers, chain):
+        small, large = (trace_and_compile(family(nodes)) for nodes in (1_000, 10_000))
+        print(f"{family.__name__:8}{small}\n{'':8}{large}  {large['compile_s'] / small['compile_s']:.1f} times as long")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from fx_fuser.internals import OpOverload
 from fx_fuser.ir.graph import postorder
 from fx_fuser.passes.aliases import COPY, aliases, base_of, is_alias, is_unpacking, readers, written_by
 from fx_fuser.passes.convert.sizes import hint
@@ -65,7 +66,9 @@ class _Partitioner:
         self.place = {node: number for number, node in enumerate(self.nodes)}
         self.fusible = {node for node in self.nodes if node.op == "call_function" and is_fusible(node)}
         self.available: set[fx.Node] = set()  # in memory
-        self.computed: set[fx.Node] = set()  # part of some segment
+        effects = (node for node in self.nodes if node not in self.fusible or node.target is COPY)
+        needed = postorder(effects, lambda node: node.all_input_nodes)
+        self.computed = self.fusible.difference(needed)  # part of some segment, or needed by nothing
         self.alive: list[tuple[int, int]] = []  # a heap of what is in memory: the places of its last reader and its own
         self.overdue: list[fx.Node] = []  # what eager has freed by now
         self.waits_for: dict[fx.Node, list[fx.Node]] = {}  # a write, and the readers of what it overwrites
@@ -143,7 +146,7 @@ class _Partitioner:
     def _is_size_arithmetic(self, node: fx.Node) -> bool:
         is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
         measures = node.target in (aten.sym_size.int, aten.sym_stride.int)
-        is_plain = measures or not (hasattr(node.target, "_schema") or is_unpacking(node))
+        is_plain = measures or not (isinstance(node.target, OpOverload) or is_unpacking(node))
         return node.op == "call_function" and is_number and is_plain and self.fusible.isdisjoint(node.all_input_nodes)
 
     def _is_result(self, node: fx.Node) -> bool:

@@ -64,13 +64,19 @@ def simplify(part: Part, axes: Axes) -> Part:
     """Split axes where the indices divide them, and join those that every index walks as one."""
     while found := next(_factors(part), None):
         part, _, _ = split(part, *found, axes)
-    while pair := next(_joinable(part), None):
-        outer, inner = pair
-        joined = axes.new(extent(pair))
-        remaining = [joined if axis is inner else axis for axis in part.axes if axis is not outer]
-        # Every index has the form `stride * (outer * length + inner)`, so one of the two can carry the whole.
-        part = part.rewrite(remaining, {outer: 0, inner: joined.expr})
-    return part
+    inside = dict(_joinable(part))
+    if not inside:
+        return part
+    # Every index has the form `stride * (outer * length + inner)`, so a chain's innermost axis can carry the whole.
+    joined: dict[Symbol, Symbol] = {}
+    indices: dict[Symbol, Index] = dict.fromkeys(inside, 0)
+    for outermost in (axis for axis in inside if axis not in inside.values()):
+        chain = [outermost]
+        while chain[-1] in inside:
+            chain.append(inside[chain[-1]])
+        joined[chain[-1]] = axes.new(extent(chain))
+        indices[chain[-1]] = joined[chain[-1]].expr
+    return part.rewrite([joined.get(axis, axis) for axis in part.axes if axis not in inside], indices)
 
 
 def _indices(part: Part) -> list[ix.Expr]:
@@ -94,12 +100,18 @@ def _factors(part: Part) -> Iterator[tuple[Symbol, Index]]:
 
 
 def _joinable(part: Part) -> Iterator[tuple[Symbol, Symbol]]:
+    """Pairs of an axis and the next one inside it, which link up into separate chains."""
     indices = _indices(part)
     strides = {axis: [ix.stride_of(index, axis) for index in indices] for axis in part.axes if axis is not part.scanned}
+    chains = {axis: [axis] for axis in strides}
     for outer, inner in permutations(strides, 2):
+        if chains[outer][-1] is not outer or chains[inner][0] is not inner or chains[outer] is chains[inner]:
+            continue
         alike = all((outer in over) == (inner in over) for over in part.reduced)
         pairs = zip(strides[outer], strides[inner], strict=True)
         if alike and all(far is not None and near is not None and far == near * extent([inner]) for far, near in pairs):
+            chain = chains[outer] + chains[inner]
+            chains |= dict.fromkeys(chain, chain)
             yield outer, inner
 
 

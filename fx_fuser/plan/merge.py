@@ -77,7 +77,7 @@ def _adjacent(flow: Dataflow, first: int, second: int) -> bool:
 def _merged(first: Part, second: Part, axes: Axes) -> Part | None:
     if any(part.scatters or part.scanned for part in (first, second)):
         return None
-    if len(first.scalars) + len(second.scalars) > 2 * _MAX_SCALARS:
+    if len(first.scalars) + len(second.scalars) > 1.3 * _MAX_SCALARS:  # they may share some, but hardly more
         return None
     merged = unify(first, second, axes)
     if merged is None or len(merged.scalars) > _MAX_SCALARS or len(merged.reads + merged.writes) > _MAX_BUFFERS:

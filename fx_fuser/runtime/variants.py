@@ -49,7 +49,7 @@ def compile_variant(
     choose: Chooser,
 ) -> Variant:
     def narrowed_to(forms: Mapping[Symbol, Index], hints: Mapping[Symbol, int], loose: frozenset[int]) -> Variant:
-        narrowed, renamed = specialize(fusion, forms)
+        narrowed, renamed = specialize(fusion, forms) if forms else (fusion, {node: node for node in labels})
         facts = Facts(_own_sizes(forms, hints), general)
         for extent in _extents(narrowed):
             facts.at_most(1, extent)
