@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
 
 from fx_fuser import autograd
 from fx_fuser.collector import collector_paused
@@ -75,7 +74,7 @@ class _Compilation:
             if not (self.observe or self.may_record):  # these need the ATen graph, which the cache does not keep
                 settings.enter_context(reusing(self.options, self.graphs))
                 compilers = {name: reusable(compiler) for name, compiler in compilers.items()}
-            compiled = aot_autograd(
+            compiled = autograd.aot_autograd(
                 **compilers,
                 decompositions=decompositions(),
                 partition_fn=self._after_rewriting(split_joint_graph),

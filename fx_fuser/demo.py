@@ -9,11 +9,11 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn import functional
 
 from fx_fuser.backend import backend
 from fx_fuser.errors import FuserError
+from fx_fuser.internals import backend_failure
 from fx_fuser.options import is_emulating
 from fx_fuser.report import explain
 from fx_fuser.report.timing import median_microseconds
@@ -63,9 +63,9 @@ def demo(html: Path | None = None) -> int:
     try:
         with patch.dict(os.environ, FX_FUSER_STRICT="1", FX_FUSER_EMULATE=str(int(not on_gpu))):
             return _run(on_gpu, html)
-    except BackendCompilerFailed as error:
-        if isinstance(error.inner_exception, FuserError):
-            raise error.inner_exception from None
+    except RuntimeError as error:
+        if isinstance(cause := backend_failure(error), FuserError):
+            raise cause from None
         raise
 
 

@@ -20,9 +20,9 @@ from torch._functorch import config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._inductor.output_code import OutputCode
-from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fx_fuser.internals import OpOverload
 from fx_fuser.options import Options, is_emulating, is_strict
 from fx_fuser.passes.emit import Boxed, Listing
 from fx_fuser.runtime.arguments import resolved

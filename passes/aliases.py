@@ -5,6 +5,7 @@ import operator
 import torch
 from torch import fx
 
+from fx_fuser.internals import OpOverload, is_mutating, schema_of
 from fx_fuser.ir.graph import postorder
 from fx_fuser.passes.convert import is_view
 from fx_fuser.passes.schemas import named_arguments
@@ -34,12 +35,11 @@ def base_of(node: fx.Node) -> fx.Node:
 
 def written_by(node: fx.Node) -> list[fx.Node]:
     """The tensors that a node changes in place."""
-    schema = getattr(node.target, "_schema", None)
-    if node.op != "call_function" or schema is None or not schema.is_mutable:
+    if not isinstance(node.target, OpOverload) or not is_mutating(node.target):
         return []
     given = named_arguments(node)
     written: list[fx.Node] = []
-    for argument in schema.arguments:
+    for argument in schema_of(node.target).arguments:
         if argument.alias_info is not None and argument.alias_info.is_write:
             fx.map_arg(given[argument.name], lambda operand: written.append(base_of(operand)))
     return written

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from fx_fuser.internals import OpOverload, unset_fake_temporarily
 from fx_fuser.ir.graph import postorder
 from fx_fuser.passes.aliases import is_unpacking
 from fx_fuser.passes.schemas import named_arguments
@@ -46,8 +46,7 @@ def fold_constant_masks(graph: fx.Graph) -> None:
     """On an ATen graph: work out each mask that depends on no input, and pass `is_causal`, or nothing, in its place."""
     patterns: dict[fx.Node, str | None] = {}
     for node in graph.nodes:
-        schema = getattr(node.target, "_schema", None)
-        if schema is None or not schema.name.startswith("aten::_scaled_dot_product_"):
+        if not _qualified_name(node).startswith("aten::_scaled_dot_product_"):
             continue
         given = named_arguments(node)
         name = next((name for name in _MASKS if name in given), None)
@@ -80,10 +79,14 @@ def _pattern(mask: fx.Node, queries: int, keys: int) -> Literal["open", "causal"
         return "causal" if queries == keys and torch.where(visible, bias == 0, bias < _HIDDEN).all() else None
 
 
+def _qualified_name(node: fx.Node) -> str:
+    return node.target.name() if isinstance(node.target, OpOverload) else ""
+
+
 def _is_constant_op(node: fx.Node) -> bool:
     if node.op != "call_function" or is_unpacking(node):
         return node.op == "call_function"
-    name = getattr(getattr(node.target, "_schema", None), "name", "")
+    name = _qualified_name(node)
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return name.startswith(("aten::", "prims::")) and "empty" not in name and not is_random
 

@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._decomp import get_decompositions
-from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fx_fuser.internals import OpOverload, get_decompositions
 from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
 
 aten = torch.ops.aten

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
+
+from fx_fuser.internals import COMPILED_CALL, OpOverload
 
 aten = torch.ops.aten
 
@@ -91,7 +92,7 @@ class _Emitter:
         if target in _BINDINGS:
             return self.name(_BINDINGS[target])
         if type(target) is OpOverload:
-            return f"{self.name(target)}._op"
+            return f"{self.name(target)}.{COMPILED_CALL}"
         if hasattr(target, "segment"):
             return f"{self.name(target.segment)}.run"
         return self.name(target)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
+from fx_fuser.internals import OpOverload
 from fx_fuser.passes.convert.sizes import hint
 
 aten = torch.ops.aten

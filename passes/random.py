@@ -13,10 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-from torch._ops import OpOverload
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fx_fuser.internals import OpOverload, argument_position
 from fx_fuser.ir.build import represent
 from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.passes.aliases import base_of
@@ -87,7 +86,7 @@ def split_random_ops(graph: fx.Graph, device_type: str, replayed: bool = False) 
         if node.target is aten.native_dropout.default and sampler.width > 1:
             aligned.add(base_of(node.all_input_nodes[0]))
         splitter.split(node, sampler)
-    return {origin.idx for node in aligned if isinstance(origin := node.meta.get("desc"), PlainAOTInput)}
+    return {position for position in map(argument_position, aligned) if position is not None}
 
 
 def _sampler(node: fx.Node, device_type: str) -> _Sampler | None:

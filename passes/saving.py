@@ -11,6 +11,7 @@ from torch._functorch import partitioners
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fx_fuser.autograd import inputs_written_by_wrapper, tangent_inputs
+from fx_fuser.internals import is_mutating
 from fx_fuser.ir.graph import postorder
 from fx_fuser.passes.aliases import base_of, readers, written_by
 from fx_fuser.passes.convert.registry import RULES
@@ -87,7 +88,7 @@ def _knowing_our_rules() -> Iterator[None]:
 
 
 def _is_cheap(target: Any) -> bool:
-    return target in RULES and RULES[target].__module__ in _CHEAP and not target._schema.is_mutable
+    return target in RULES and RULES[target].__module__ in _CHEAP and not is_mutating(target)
 
 
 def _recompute_relu_masks(graph: fx.Graph) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
+from fx_fuser.internals import OpOverload, is_mutating, reinterpret_tensor
 from fx_fuser.passes.aliases import base_of, is_alias, is_unpacking
 from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.replace import ALLOCATED
@@ -16,8 +16,6 @@ from fx_fuser.passes.spelling import SIZE_OPS, SizeSpeller
 from fx_fuser.runtime.arguments import with_strides
 
 aten = torch.ops.aten
-
-_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 # The views whose result is a fixed function of the operand's layout, wherever in its storage the operand starts.
 _PLAIN_VIEWS = {
@@ -83,7 +81,7 @@ def _only_reads(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload) or op.namespace != "aten" or is_alias(node):
         return False
-    return not op._schema.is_mutable and not isinstance(node.meta.get("val"), int | torch.SymInt)
+    return not is_mutating(op) and not isinstance(node.meta.get("val"), int | torch.SymInt)
 
 
 def _is_plain_view(node: fx.Node) -> bool:
@@ -112,7 +110,7 @@ def _collapse(view: fx.Node, sizes: SizeSpeller, inputs_are_guarded: bool) -> fx
     if (shape, strides, offset) == (tuple(map(expression, old.shape)), old_strides, 0):
         return source
     arguments = (source, sizes.spell_all(shape), sizes.spell_all(strides), sizes.spell(offset))
-    header = view.graph.call_function(_reinterpret, arguments)
+    header = view.graph.call_function(reinterpret_tensor, arguments)
     header.meta = dict(view.meta)
     return header
 

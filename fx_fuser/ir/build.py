@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fx_fuser.errors import FuserError
+from fx_fuser.internals import untraced
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, dtype_name, is_narrow_float
 from fx_fuser.ir.index import Index, Shape
@@ -166,7 +167,7 @@ def represent(value: bool | int | float, dtype: torch.dtype) -> bool | int | flo
     if dtype == torch.bool:
         return bool(value)
     if dtype.is_floating_point:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with untraced():
             wide = torch.int64 if isinstance(value, int) and abs(value) < 2**63 else torch.float64
             return torch.tensor(value, dtype=wide, device="cpu").to(dtype).item()
     require(math.isfinite(value), f"{value} is not a value of {dtype_name(dtype)}")

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
+from fx_fuser.internals import tree_leaves
 from fx_fuser.passes.aliases import is_alias, is_unpacking, readers, written_by
 from fx_fuser.passes.decompose import is_library_call
 from fx_fuser.pipeline import FusedGraph, FusedSegment, op_name

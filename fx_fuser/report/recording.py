@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch.autograd.graph import GradientEdge
-from torch.utils._pytree import tree_leaves
 
 from fx_fuser.backend import compile_module
+from fx_fuser.internals import autograd_number, next_autograd_number, tree_leaves
 from fx_fuser.options import Options
 from fx_fuser.pipeline import FusedGraph, FusedSegment
 from fx_fuser.report.describe import describe
@@ -67,7 +67,7 @@ def recording(invocation: Invocation) -> Iterator[Callable[[], tuple[GraphRun, .
 
         def run() -> tuple[GraphRun, ...]:
             notes.clear()
-            first_node = torch.autograd._get_sequence_nr()
+            first_node = next_autograd_number()
             results = call(*invocation.args, **invocation.kwargs)
             if not any(note.role == "backward" for note in notes):  # a training step runs its own
                 _run_backward(results, first_node)
@@ -108,7 +108,7 @@ def _run_backward(results: Any, first_node: int) -> None:
     """Differentiate the call alone: stop at leaves, and at autograd nodes that are older than the call."""
 
     def is_ours(node: Any) -> bool:
-        return not hasattr(node, "variable") and node._sequence_nr() >= first_node
+        return not hasattr(node, "variable") and autograd_number(node) >= first_node
 
     roots = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor) and x.grad_fn and is_ours(x.grad_fn)]
     pending: list[Any] = [root.grad_fn for root in roots]

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from fx_fuser.errors import FuserError
+from fx_fuser.internals import is_zero_tensor
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import dtype_name
 from fx_fuser.ir.index import Index, Symbol
@@ -97,14 +98,14 @@ def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def is_lazy(value: object) -> bool:
     """Whether a tensor is only marked as zero, negated or conjugated, so that its memory does not hold its values."""
-    return isinstance(value, torch.Tensor) and (value._is_zerotensor() or value.is_neg() or value.is_conj())
+    return isinstance(value, torch.Tensor) and (is_zero_tensor(value) or value.is_neg() or value.is_conj())
 
 
 def resolved(value: Any) -> Any:
     """The same value, and not lazy."""
     if not is_lazy(value):
         return value
-    if value._is_zerotensor():
+    if is_zero_tensor(value):
         return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
     return value.resolve_neg().resolve_conj()
 

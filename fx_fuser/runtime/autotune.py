@@ -3,9 +3,9 @@
 from itertools import islice
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fx_fuser import toolchain
+from fx_fuser.internals import unset_fake_temporarily
 from fx_fuser.plan.order import traffic
 from fx_fuser.runtime.timing import microseconds, trial
 from fx_fuser.schedule import proposals

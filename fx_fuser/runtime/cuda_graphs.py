@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._guards import CompileContext, TracingContext
-from torch.utils._pytree import tree_leaves
 
+from fx_fuser.internals import is_mutating, tree_leaves
 from fx_fuser.target import VECTOR_BYTES
 
 aten = torch.ops.aten
@@ -38,7 +38,8 @@ def refusal(gm: fx.GraphModule, device_type: str = "cuda") -> str | None:
     for node in gm.graph.nodes:
         if node.op == "get_attr" and isinstance(getattr(gm, str(node.target), None), fx.GraphModule):
             return "it holds another graph"
-        if node.target is aten._linalg_check_errors.default or (_is_mutation(node) and node.target not in _WRITES):
+        has_effects = is_mutating(node.target) or node.target is aten._linalg_check_errors.default
+        if has_effects and node.target not in _WRITES:
             return f"{node.name} does work on the host"
         if isinstance(node.meta.get("val"), torch.SymFloat) and node.op == "placeholder":
             return f"{node.name} is a float that can change"
@@ -87,7 +88,7 @@ class _Replay:
         from torch._inductor.cudagraph_utils import get_placeholder_info
 
         placeholders = gm.graph.find_nodes(op="placeholder")
-        written = {target for node in gm.graph.nodes if _is_mutation(node) for target in tree_leaves(node.args[0])}
+        written = set(tree_leaves([node.args[0] for node in gm.graph.nodes if is_mutating(node.target)]))
         mutated = {place for place, node in enumerate(placeholders) if node in written}
         static = _static_inputs(gm, role)
         constants = [getattr(gm, str(node.target), None) for node in gm.graph.find_nodes(op="get_attr")]
@@ -151,10 +152,6 @@ def _devices(nodes: Iterable[fx.Node]) -> set[torch.device]:
     """Attention traces its random state as a meta tensor."""
     values = tree_leaves([node.meta.get("val") for node in nodes])
     return {value.device for value in values if isinstance(value, Tensor) and not value.is_meta}
-
-
-def _is_mutation(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _is_fixed_scalar(node: fx.Node) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from fx_fuser import emulator, toolchain
 from fx_fuser.codegen.kernel import Kernel
+from fx_fuser.internals import cuda_functions
 from fx_fuser.ir.nodes import Fusion
 from fx_fuser.target import Target
 from fx_fuser.toolchain import CompilerName
@@ -44,12 +45,7 @@ class Gpu:
             shared_bytes=card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             l2_bytes=card.L2_cache_size,
         )
-        # The public spellings of these cost several microseconds more for each call.
-        self.functions: dict[str, Callable[..., Any]] = {
-            "empty": torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
-            "current_stream": torch._C._cuda_getCurrentRawStream,
-            "current_device": torch._C._cuda_getDevice,
-        }
+        self.functions = cuda_functions()
 
     def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]:
         return toolchain.build(kernels, self.target, compiler)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fx_fuser.internals import dropout_with_generator, untraced
 from fx_fuser.target import VECTOR_BYTES
 
 _COUNTERS = 2**61
@@ -67,8 +68,8 @@ def is_dropout_known(device: torch.device) -> bool:
     if device.type != "cuda":
         return True
     generator = torch.Generator(device)
-    with torch._C._DisableTorchDispatch(), torch.no_grad():
-        torch._fused_dropout(torch.zeros(8, dtype=torch.float16, device=device), 0.5, generator)
+    with untraced(), torch.no_grad():
+        dropout_with_generator(torch.zeros(8, dtype=torch.float16, device=device), 0.5, generator)
     return generator.get_offset() == 4
 
 

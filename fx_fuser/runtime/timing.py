@@ -10,6 +10,7 @@ import torch
 
 from fx_fuser.codegen.assemble import Launch
 from fx_fuser.codegen.parameters import Divisor, Size, Source
+from fx_fuser.internals import spin_gpu
 from fx_fuser.ir.facts import Facts
 from fx_fuser.plan.scalars import Argument, Buffer
 from fx_fuser.program import launch_wave
@@ -56,7 +57,7 @@ def microseconds(
     def once(calls: Sequence[tuple[Launcher, bytes]]) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         evictor.sum()
-        torch.cuda._sleep(_SPIN_CYCLES)
+        spin_gpu(_SPIN_CYCLES)
         start.record()
         failed = any(launcher(packed) for launcher, packed in calls)
         end.record()

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from fx_fuser.internals import HigherOrderOperator, is_traceable_wrapper_subclass, is_zero_tensor
 from fx_fuser.ir.build import IllFormed, require
 from fx_fuser.ir.dtypes import C_NAMES, dtype_name
 from fx_fuser.ir.layout import overlaps
@@ -100,7 +99,7 @@ class Converter:
             require(not is_traceable_wrapper_subclass(tensor), f"it works on a {type(tensor).__name__}")
             require(tensor.layout == torch.strided and not tensor.is_nested, "it works on a sparse or nested tensor")
             require(tensor.dtype in C_NAMES, f"{dtype_name(tensor.dtype)} is not a supported dtype")
-            require(not tensor.is_neg() and not tensor._is_zerotensor(), "it works on a lazily negated or zero tensor")
+            require(not tensor.is_neg() and not is_zero_tensor(tensor), "it works on a lazily negated or zero tensor")
         require(all(tensor.device == device for tensor in results), "its results are on several devices")
         for tensor in operands:
             is_host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import fx
-from torch._ops import OpOverload, OpOverloadPacket
 
+from fx_fuser.internals import OpOverload, OpOverloadPacket, has_own_kernel, is_mutating
 from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.value import Value
@@ -112,7 +112,4 @@ def is_view(node: fx.Node) -> bool:
 
 
 def _is_functional_kernel(op: OpOverload) -> bool:
-    """False for TorchScript's builtins, for what mutates, and for what the dispatcher always rewrites."""
-    if op._schema.is_mutable or not torch._C._dispatch_has_kernel(op.name()):
-        return False
-    return not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+    return has_own_kernel(op) and not is_mutating(op)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
+from fx_fuser.internals import OpOverload, schema_of
 from fx_fuser.ir import build
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.build import require
@@ -104,7 +104,7 @@ class Translator:
 
     def _bind(self, target: OpOverload, node: fx.Node) -> list[Any]:
         given = named_arguments(node)
-        formals = (x for x in target._schema.arguments if not (x.kwarg_only and x.name in _DESCRIBES_RESULT))
+        formals = (x for x in schema_of(target).arguments if not (x.kwarg_only and x.name in _DESCRIBES_RESULT))
         return [self._argument(given[formal.name], formal) for formal in formals]
 
     def _argument(self, actual: Any, formal: torch.Argument) -> Any:

@@ -1,8 +1,8 @@
 """Arithmetic, with eager CUDA's roundings. It keeps host scalars at full precision, and nvcc contracts `a * b + c`."""
 
 import torch
-from torch._inductor import inductor_prims
 
+from fx_fuser.internals import dynamo_fma
 from fx_fuser.ir.build import require
 from fx_fuser.ir.compound import inverse
 from fx_fuser.ir.value import Value, apply, fma, lift
@@ -67,7 +67,7 @@ def addcdiv(call: Call, base: Value, a: Value, b: Value, value: Scalar = 1) -> V
     return z + x / y if value == 1 else fma(lift(value, call.opmath), x / y, z)
 
 
-@rule(inductor_prims.fma)
+@rule(dynamo_fma())
 def _multiply_add(call: Call, a: Scalar, b: Scalar, c: Scalar) -> Value:
     """What Dynamo makes of `addcmul_`, `addcdiv_` and `add_`, as in an optimizer's step."""
     return fma(*(precise(operand, call.dtype) for operand in (a, b, c)))

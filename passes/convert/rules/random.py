@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from fx_fuser.internals import OpOverload
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.build import represent
 from fx_fuser.ir.index import Index, Shape
