@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from fx_fuser.backend import backend, compile_module
 from fx_fuser.options import Options
@@ -151,3 +152,38 @@ def test_a_large_buffer_is_not_copied_for_the_sake_of_one_row(device):
     result, saved = large_saved(function, torch.empty(64, 8), x)
     assert not saved
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], (x + row).cos())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_checkpoint_computes_again_from_the_value_that_forward_read(dynamic, device):
+    def function(x, state):
+        result = checkpoint(lambda x, state: (x + state).sin(), x, state, use_reentrant=False)
+        state.add_(1)
+        return result
+
+    (x,), state = tensors(device, (4, 8)), torch.rand(8, device=device)
+    expected = (x + state).cos()
+    torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(x, state).sum().backward()
+    torch.testing.assert_close(x.grad, expected)
+
+
+def test_both_passes_may_write_to_one_buffer(device):
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, state):
+            ctx.state = state
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.state.add_(1)
+            return gradient * 2, None
+
+    def function(x, state):
+        result = Counted.apply((x + state).sin(), state)
+        state.mul_(3)
+        return result
+
+    (x,), state = tensors(device, (4, 8)), torch.ones(8, device=device)
+    torch.compile(function, backend=backend, fullgraph=True)(x, state).sum().backward()
+    torch.testing.assert_close((x.grad, state), (2 * (x + 1).cos(), torch.full_like(state, 4)))
