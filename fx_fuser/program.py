@@ -72,11 +72,20 @@ def launch_wave(
 
 
 def _choose_together(problems: Sequence[Problem], choose: Chooser) -> list[Schedule]:
-    """A pointwise part runs about as well in blocks of any size, so it takes that of a reduction beside it."""
-    chosen = {place: choose(problem) for place, problem in enumerate(problems) if problem.part.reductions}
-    sizes = (schedule.threads for schedule in chosen.values() if schedule.threads in _SHAREABLE_BLOCKS)
-    threads = next(sizes, None)
-    return [chosen.get(place) or choose(replace(p, block_threads=threads)) for place, p in enumerate(problems)]
+    """A part with no reduction runs about as well in blocks of another size, so it follows the part that cares most."""
+
+    def claim(place: int) -> tuple[bool, int]:
+        problem = problems[place]
+        return bool(problem.part.reductions), sum(traffic(access, problem.facts) for access in problem.major)
+
+    chosen: dict[int, Schedule] = {}
+    threads = None
+    for place in sorted(range(len(problems)), key=claim, reverse=True):
+        problem = problems[place]
+        chosen[place] = choose(problem if problem.part.reductions else replace(problem, block_threads=threads))
+        if threads is None and chosen[place].threads in _SHAREABLE_BLOCKS:
+            threads = chosen[place].threads
+    return [chosen[place] for place in range(len(problems))]
 
 
 def _streamed_buffers(problem: Problem) -> list[Buffer]:

@@ -68,5 +68,10 @@ def norm_backward(grad, x, rstd):
     return grad_x.to(x.dtype), (grad * normal).sum(0)
 
 
+def maxima(x):
+    negative = -x.abs() - 1
+    return negative.amax(0), negative.amax(1)
+
+
 def running_total(x):
     return x.cumsum(-1)

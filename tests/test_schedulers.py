@@ -27,6 +27,7 @@ CASES = [
     ("normalization", programs.softmax, [(3, 70001)]),
     ("normalization", programs.column_softmax, [(50, 264)]),
     ("inner_outer", programs.norm_backward, [(67, 1048), (67, 1048), (67, 1)]),
+    ("inner_outer", programs.maxima, [(40, 4096)]),
     ("scan", programs.running_total, [(7, 1500)]),
     ("scan", programs.running_total, [(2, 40001)]),
 ]

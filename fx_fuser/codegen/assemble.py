@@ -86,7 +86,7 @@ def _groups(bodies: Sequence[Body], facts: Facts) -> Iterator[list[Body]]:
         group: list[Body] = []
         size = distinct = 0
         # The blocks that run longest go first.
-        for twins in _twins(sorted(kind, key=lambda body: not body.part.reductions)):
+        for twins in _twins(sorted(kind, key=lambda body: body.schedule.scheduler == "pointwise")):
             distinct += 1
             for body in twins:
                 needed = struct.calcsize(_format(body)) + 8

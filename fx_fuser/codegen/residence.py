@@ -30,6 +30,9 @@ class Residence:
         """Read a row once for all its passes, if there is a place for it."""
         loads = [load for load in self._part.find(Load) if self._part.covers(load) and load.stage == 0]
         if not any(walk.tiling.loops for walk in self._walks if walk.tiling.within(row)):
+            if all(walk.tiling.unroll == 1 for walk in self._walks):
+                # There are registers to spare, so no later pass need wait for its weights.
+                loads = [load for load in self._part.find(Load) if load.stage == 0 and load.axes & row]
             rounds = load_runs(loads, self._tile)
             self._memory.fetch(rounds, self._tile, self._walks)
             if self._schedule.recompute:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import gcd, prod
 
-from fx_fuser.codegen.memory import Memory, array_shape, entries
+from fx_fuser.codegen.memory import Memory, entries
 from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir import index as ix
@@ -24,6 +24,9 @@ class Team:
         self.reduced = reduced
         self.kept = [walk for walk in walks if walk not in reduced]
         self._memory, self._values, self._scopes = memory, values, values.scopes
+        counts = [*(walk.tiling.unroll for walk in self.kept), *(walk.tiling.vector for walk in self.kept)]
+        self._held = prod(counts)
+        self._position = flatten([*(walk.copy for walk in self.kept), *(walk.lane for walk in self.kept)], counts)
         size = prod(walk.tiling.threads for walk in reduced)
         last = max((place for place, walk in enumerate(walks) if walk in reduced and walk.thread), default=len(walks))
         stride = prod(walk.tiling.threads for walk in walks[last + 1 :])
@@ -41,11 +44,14 @@ class Team:
         return [f"{self._values.index(place)} == 0" for place in places if place]
 
     def declare(self, state: Accumulate) -> None:
-        """A thread has a state for each of the kept positions that it holds."""
+        """A thread has a state for each of the kept positions that it holds.
+
+        The array is flat, because nvcc 13.0 gives the members their initial values only in the first row of a 2-D one.
+        """
         name = self._scopes.fresh(state.reducer.name)
-        sizes, subscripts = array_shape(self.kept, self.kept)
-        self._scopes.emit(f"{self._values.state_type(state)} {name}{sizes};")
-        self._scopes.current.names[state] = name + subscripts
+        size = f"[{self._held}]" if self._held > 1 else ""
+        self._scopes.emit(f"{self._values.state_type(state)} {name}{size};")
+        self._scopes.current.names[state] = f"{name}[{self._position}]" if size else name
 
     def combine(self, states: Sequence[Accumulate], for_all: bool, lap: Index = 0) -> None:
         """Leave the whole team's states with its first member, or with all.
@@ -61,10 +67,8 @@ class Team:
                     self._scopes.emit(f"{self._type}::combine({name});")
             return
 
-        counters: list[Index] = [lap % 2, *(w.copy for w in self.kept), *(w.lane for w in self.kept)]
-        counts = [2 if lap else 1, *(w.tiling.unroll for w in self.kept), *(w.tiling.vector for w in self.kept)]
-        offset = flatten(counters, counts) * self._slots
-        places = [self._shared_slots(state, prod(counts), offset) for state in states]
+        offset = (lap % 2 * self._held + self._position) * self._slots
+        places = [self._shared_slots(state, self._held * (2 if lap else 1), offset) for state in states]
         with entries(self.kept, self.kept):
             for name, place in zip(names, places, strict=True):
                 self._scopes.emit(f"{self._type}::publish({name}, {place});")

@@ -33,7 +33,16 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     states, packed = cols.vector * carried, max(1, cols.vector * problem.loaded_bytes // 4)
     # A thread needs its share of two rows at the least, and runs best with room to unpack one of them.
     needed, comfortable = states + 2 * packed + 4, states + 4 * packed
-    for threads, unroll in row_teams(length // cols.vector, 2, max(1, 200 // needed))[:3]:
+
+    def strain(team: tuple[int, int]) -> tuple[float, bool]:
+        """How far a block overfills the register file, and whether it would be alone there with few loads in flight."""
+        threads, unroll = team
+        share = (_SPARE_REGISTERS + unroll * comfortable) * threads / _REGISTER_FILE
+        return max(1, share), share > 0.5 and unroll == 1
+
+    # With more states for each column, fewer vectors for each thread leave room for more warps.
+    teams = row_teams(max(1, length // cols.vector), 2 if carried == 1 else 1, max(1, 200 // needed))[:4]
+    for threads, unroll in sorted(teams, key=strain):
         for block in _BLOCKS:
             down = max(1, block // threads)
             size = down * threads

@@ -12,6 +12,7 @@ from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, strip_width
 from fx_fuser.target import WARP
 
+_ROOMY_THREADS = 768  # on a processor, which leaves each 80 registers
 _BLOCK = 128  # the least threads in a block
 _BYTES_IN_FLIGHT = 64  # for each thread
 _MAX_REGISTER_BYTES = 160  # of a row, in one thread
@@ -67,7 +68,9 @@ def _rows_in_registers(problem: Problem, kept: tuple[Symbol, ...], cols: Tiling,
             replace(cols, threads=threads, unroll=unroll, blocks=1),
         )
         tight = unroll * cols.vector * kept_values > _LIVE_VALUES
-        yield Schedule("normalization", tilings, recompute=tight)
+        # Told that it has registers to spare, ptxas keeps a small tile's loads ahead of the reduction.
+        occupancy = _ROOMY_THREADS // (tilings[0].threads * threads) if unroll == 1 else 0
+        yield Schedule("normalization", tilings, recompute=tight, occupancy=occupancy)
         yield Schedule("normalization", tilings, recompute=not tight)
 
 

@@ -16,7 +16,7 @@ from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least
 
 _SHORTEST_SIDE = 8
-_BLOCK_BYTES = 16 << 10  # the least that a block moves
+_BLOCK_BYTES = 12 << 10  # the least that a block moves
 _MAX_SQUARE_BYTES = 256  # of loads, for one thread
 _MAX_SQUARE_SCALARS = 2048
 
@@ -37,11 +37,12 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     batch = Tiling(problem.apart_from((down, across)))
     moved = sum(access.dtype.itemsize for access in problem.major)
     # Short vectors down the square keep the registers few. Neighbouring warps find the rest of each sector in L1.
-    narrowings = (4, 2, 1) if cols.vector > 2 else (1, 2)
-    for narrower, threads, width in product(narrowings, (256, 128, 512), (8, 16) if cols.vector > 2 else (32, 64)):
-        lanes = max(min(2, widest.vector), widest.vector // narrower)
+    # Without vectors across, a row's runs are short, and wider blocks keep them whole.
+    narrowings, sizes, widths = ((4, 2, 1), (256, 128), (8, 16)) if cols.vector > 2 else ((1, 2), (512, 256), (64, 32))
+    for narrower, threads, width in product(narrowings, (problem.block_threads or sizes[0], sizes[1]), widths):
+        lanes = max(min(2, widest.vector), widest.vector // narrower) * (2 if threads < 256 and narrower > 2 else 1)
         unroll = power_of_two_at_least(-(-_BLOCK_BYTES // (threads * lanes * cols.vector * moved)))
-        rows = replace(widest, vector=lanes, unroll=min(8, unroll))
+        rows = replace(widest, vector=min(lanes, widest.vector), unroll=min(8, unroll))
         wide = min(width, power_of_two_at_least(problem.facts.hint(cols.vectors)))
         tall = min(threads // wide, power_of_two_at_least(-(-problem.facts.hint(rows.vectors) // rows.unroll)))
         tilings = (replace(batch, threads=threads // (wide * tall)), replace(rows, threads=tall))

@@ -4,12 +4,12 @@ namespace fxf {
 // Schedule: inner_outer, recompute, prefetch
 //   row: [8192] as all steps x 264 blocks
 //   col: [4096] as 2 unrolled x 256 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256, 2) fused_mul_mean_sub_sum_0316e8c245dc(
+extern "C" __global__ void __launch_bounds__(256, 2) fused_mul_mean_sub_sum_2e03c4e7b910(
     const bf16* in0, const bf16* in1, const float* in2, bf16* out0, float* out1) {
   await_predecessor();
   const int block = block_index();
   const int thread = thread_index();
-  Sum<float> sum_0[2][8];
+  Sum<float> sum_0[16];
   Pack<bf16, 8> next_0[2];
   Pack<bf16, 8> next_1[2];
   Pack<float, 1> next_2;
@@ -84,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(256, 2) fused_mul_mean_sub_sum_0316
       for (int cv = 0; cv < 8; ++cv) {
         const float mul_2 = in1_0[col_u][cv] * in2_0[0];
         const float mul_3 = in0_0[col_u][cv] * mul_2;
-        sum_0[col_u][cv].add(mul_3);
+        sum_0[8 * col_u + cv].add(mul_3);
         const float mul_5 = mul_2 * mul_4;
         const float sub_0 = in0_0[col_u][cv] - mul_5;
         const float mul_6 = sub_0 * in2_0[0];
@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(256, 2) fused_mul_mean_sub_sum_0316
     const int col = col_u * 256 + thread;
     float out1_0[8];
     #pragma unroll
-    for (int cv = 0; cv < 8; ++cv) out1_0[cv] = sum_0[col_u][cv].value;
+    for (int cv = 0; cv < 8; ++cv) out1_0[cv] = sum_0[8 * col_u + cv].value;
     store<4>(&out1[block * 4096 + col * 8], pack<float>(out1_0));
   }
 }

@@ -23,7 +23,8 @@ FAMILIES = {
         "add with alpha": lambda a, b, c: torch.add(a, b, alpha=0.3),
         "sub with alpha": lambda a, b, c: torch.sub(a, b, alpha=0.3),
         "addcmul with value": lambda a, b, c: torch.addcmul(a, b, c, value=0.3),
-        "addcdiv with value": lambda a, b, c: torch.addcdiv(a, b, c, value=0.3),
+        # Dynamo itself takes `torch.addcdiv` with a value apart, into three ops that each round.
+        "addcdiv with value": lambda a, b, c: torch.ops.aten.addcdiv.default(a, b, c, value=0.3),
         "lerp by a number": lambda a, b, c: torch.lerp(a, b, 0.1),
         "two roundings": lambda a, b, c: a * b + c,
         "where": lambda a, b, c: torch.where(a > b, c, 0.1),

@@ -5,7 +5,8 @@ import torch
 from fx_fuser.internals import dynamo_fma
 from fx_fuser.ir.build import require
 from fx_fuser.ir.compound import inverse
-from fx_fuser.ir.value import Value, apply, fma, lift
+from fx_fuser.ir.dtypes import is_narrow_float
+from fx_fuser.ir.value import Value, apply, fma, lift, where
 from fx_fuser.passes.convert.operands import Scalar, is_host, precise, rounded
 from fx_fuser.passes.convert.registry import Call, aten, rule
 
@@ -52,7 +53,15 @@ def div(call: Call, a: Scalar, b: Scalar, rounding_mode: str | None = None) -> V
 
 @rule(aten.floor_divide)
 def floor_divide(call: Call, a: Scalar, b: Scalar) -> Value:
-    return apply("floor_divide", rounded(a, call.dtype), precise(b, call.dtype))
+    x, y = rounded(a, call.dtype), precise(b, call.dtype)
+    result = apply("floor_divide", x, y)
+    if is_host(b) or not is_narrow_float(call.dtype):
+        return result
+    # Eager rounds the floor to the narrow type before it decides whether to step up.
+    rest = apply("fmod", x, y)
+    nearly = (x - rest) / y - (rest.ne(0) & (rest < 0).ne(y < 0)).to(call.opmath)
+    below = rounded(apply("floor", nearly), call.dtype)
+    return where(y.eq(0) | nearly.eq(0), result, where(nearly - below > 0.5, below + 1, below))
 
 
 @rule(aten.addcmul)

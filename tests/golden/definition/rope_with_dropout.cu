@@ -1,8 +1,161 @@
 namespace fxf {
 
-namespace parts_67b377fcce4a {
+namespace parts_b7f7b5623cbc {
 
 struct Arguments0 {
+  const bf16* in0;
+  const bf16* in1;
+  const bf16* in2;
+  bf16* out0;
+  bf16* out1;
+  int size0;
+};
+
+// Computes: slice, mul, neg, cat, add, reshape
+// Schedule: transpose
+//   batch: [a1_size1] as a1_size1 blocks
+//   row: [4096] as 128 blocks x 16 threads x 2 lanes
+//   col: [64] as 8 threads x 8 lanes
+FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
+  const auto [in0, in1, in2, out0, out1, size0] = arguments;
+  const int thread = thread_index();
+  const int batch_block = block / 128;
+  const int row_block = block % 128;
+  const int row_thread = thread / 8;
+  const int col_thread = thread % 8;
+  const int batch = batch_block;
+  const int row = row_block * 16 + row_thread;
+  const int col = col_thread;
+  Pack<bf16, 8> in0_0[2];
+  Pack<bf16, 8> in0_1[2];
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    in0_0[rv] = load<8>(&in0[size0 * row * 256 + size0 * rv * 128 + batch * 128 + col * 8]);
+    in0_1[rv] = load<8>(&in0[size0 * row * 256 + size0 * rv * 128 + batch * 128 + col * 8 + 64]);
+  }
+  Pack<bf16, 2> in1_0[8];
+  Pack<bf16, 2> in2_0[8];
+  Pack<bf16, 2> in1_1[8];
+  Pack<bf16, 2> in2_1[8];
+  #pragma unroll
+  for (int cv = 0; cv < 8; ++cv) {
+    in1_0[cv] = load<2>(&in1[col * 32768 + cv * 4096 + row * 2]);
+    in2_0[cv] = load<2>(&in2[col * 32768 + cv * 4096 + row * 2]);
+    in1_1[cv] = load<2>(&in1[col * 32768 + cv * 4096 + row * 2 + 262144]);
+    in2_1[cv] = load<2>(&in2[col * 32768 + cv * 4096 + row * 2 + 262144]);
+  }
+  float out0_0[2][8];
+  float out0_1[2][8];
+  float out1_0[2][8];
+  float out1_1[2][8];
+  float out1_2[2][8];
+  float out1_3[2][8];
+  float out1_4[2][8];
+  float out1_5[2][8];
+  float out1_6[2][8];
+  float out1_7[2][8];
+  float out1_8[2][8];
+  float out1_9[2][8];
+  float out1_10[2][8];
+  float out1_11[2][8];
+  float out1_12[2][8];
+  float out1_13[2][8];
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    #pragma unroll
+    for (int cv = 0; cv < 8; ++cv) {
+      const float mul_0 = in0_0[rv][cv] * in1_0[cv][rv];
+      const float neg_0 = -in0_1[rv][cv];
+      const float mul_1 = neg_0 * in2_0[cv][rv];
+      const float add_0 = mul_0 + mul_1;
+      out0_0[rv][cv] = add_0;
+      const float mul_2 = in0_1[rv][cv] * in1_1[cv][rv];
+      const float mul_3 = in0_0[rv][cv] * in2_1[cv][rv];
+      const float add_1 = mul_2 + mul_3;
+      out0_1[rv][cv] = add_1;
+      out1_0[rv][cv] = add_0;
+      out1_1[rv][cv] = add_1;
+      out1_2[rv][cv] = add_0;
+      out1_3[rv][cv] = add_1;
+      out1_4[rv][cv] = add_0;
+      out1_5[rv][cv] = add_1;
+      out1_6[rv][cv] = add_0;
+      out1_7[rv][cv] = add_1;
+      out1_8[rv][cv] = add_0;
+      out1_9[rv][cv] = add_1;
+      out1_10[rv][cv] = add_0;
+      out1_11[rv][cv] = add_1;
+      out1_12[rv][cv] = add_0;
+      out1_13[rv][cv] = add_1;
+    }
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out0[size0 * row * 256 + size0 * rv * 128 + batch * 128 + col * 8], pack<bf16>(out0_0[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out0[size0 * row * 256 + size0 * rv * 128 + batch * 128 + col * 8 + 64], pack<bf16>(out0_1[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8], pack<bf16>(out1_0[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 64], pack<bf16>(out1_1[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 524288], pack<bf16>(out1_2[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 524352], pack<bf16>(out1_3[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 1048576], pack<bf16>(out1_4[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 1048640], pack<bf16>(out1_5[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 1572864], pack<bf16>(out1_6[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 1572928], pack<bf16>(out1_7[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 2097152], pack<bf16>(out1_8[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 2097216], pack<bf16>(out1_9[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 2621440], pack<bf16>(out1_10[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 2621504], pack<bf16>(out1_11[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 3145728], pack<bf16>(out1_12[rv]));
+  }
+  #pragma unroll
+  for (int rv = 0; rv < 2; ++rv) {
+    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 3145792], pack<bf16>(out1_13[rv]));
+  }
+}
+
+struct Arguments1 {
   const bf16* in0;
   const bf16* in1;
   bf16* out0;
@@ -19,7 +172,7 @@ struct Arguments0 {
 // Computes: uniform, lt, mul, add, permute, reshape
 // Schedule: pointwise
 //   item: [4, a4_size1, 32] as ((a4_size1 + 1) // 2) blocks x 128 threads x 2 lanes
-FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
+FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   const auto [in0, in1, out0, out1, size0, size1, by0, by1, scalar0, scalar1, size2] = arguments;
   const int thread = thread_index();
   const bool item_live = block * 128 + thread + 1 < size0;
@@ -171,7 +324,7 @@ FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
   }
 }
 
-struct Arguments1 {
+struct Arguments2 {
   const bf16* in0;
   const bf16* in1;
   const bf16* in2;
@@ -186,7 +339,7 @@ struct Arguments1 {
 //   batch: [] as 1 thread
 //   row: [a0_size1] as ((a0_size1 + 3) // 4) blocks x 4 unrolled
 //   col: [4096, 64] as 256 blocks x 128 threads x 8 lanes
-FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
+FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   const auto [in0, in1, in2, out0, size0, size1, size2] = arguments;
   const int thread = thread_index();
   const int row_block = block / 256;
@@ -239,171 +392,26 @@ FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   }
 }
 
-}  // namespace parts_67b377fcce4a
+}  // namespace parts_b7f7b5623cbc
 
-// 2 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_uniform_lt_mul_add_67b377fcce4a(
-    const __grid_constant__ Parts<parts_67b377fcce4a::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_67b377fcce4a::Arguments1, 1> table1) {
+// 3 independent parts, each in its own range of blocks.
+extern "C" __global__ void __launch_bounds__(128) fused_uniform_lt_mul_add_b7f7b5623cbc(
+    const __grid_constant__ Parts<parts_b7f7b5623cbc::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_b7f7b5623cbc::Arguments1, 1> table1,
+    const __grid_constant__ Parts<parts_b7f7b5623cbc::Arguments2, 1> table2) {
   await_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_67b377fcce4a::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_b7f7b5623cbc::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_67b377fcce4a::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_b7f7b5623cbc::part1(table1.arguments[i], block - table1.bounds[i]);
   }
-}
-
-}  // namespace fxf
-
-namespace fxf {
-
-// Computes: slice, mul, neg, cat, add, reshape
-// Schedule: transpose
-//   batch: [a1_size1] as a1_size1 blocks
-//   row: [4096] as 64 blocks x 32 threads x 2 lanes
-//   col: [64] as 8 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256) fused_mul_neg_cat_add_0b09ed599797(
-    const bf16* in0, const bf16* in1, const bf16* in2, bf16* out0, bf16* out1, int size0) {
-  await_predecessor();
-  const int block = block_index();
-  const int thread = thread_index();
-  const int batch_block = block / 64;
-  const int row_block = block % 64;
-  const int row_thread = thread / 8;
-  const int col_thread = thread % 8;
-  const int batch = batch_block;
-  const int row = row_block * 32 + row_thread;
-  const int col = col_thread;
-  Pack<bf16, 8> in0_0[2];
-  Pack<bf16, 8> in0_1[2];
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    in0_0[rv] = load<8>(&in0[size0 * row * 256 + size0 * rv * 128 + batch * 128 + col * 8]);
-    in0_1[rv] = load<8>(&in0[size0 * row * 256 + size0 * rv * 128 + batch * 128 + col * 8 + 64]);
-  }
-  Pack<bf16, 2> in1_0[8];
-  Pack<bf16, 2> in2_0[8];
-  Pack<bf16, 2> in1_1[8];
-  Pack<bf16, 2> in2_1[8];
-  #pragma unroll
-  for (int cv = 0; cv < 8; ++cv) {
-    in1_0[cv] = load<2>(&in1[col * 32768 + cv * 4096 + row * 2]);
-    in2_0[cv] = load<2>(&in2[col * 32768 + cv * 4096 + row * 2]);
-    in1_1[cv] = load<2>(&in1[col * 32768 + cv * 4096 + row * 2 + 262144]);
-    in2_1[cv] = load<2>(&in2[col * 32768 + cv * 4096 + row * 2 + 262144]);
-  }
-  float out0_0[2][8];
-  float out0_1[2][8];
-  float out1_0[2][8];
-  float out1_1[2][8];
-  float out1_2[2][8];
-  float out1_3[2][8];
-  float out1_4[2][8];
-  float out1_5[2][8];
-  float out1_6[2][8];
-  float out1_7[2][8];
-  float out1_8[2][8];
-  float out1_9[2][8];
-  float out1_10[2][8];
-  float out1_11[2][8];
-  float out1_12[2][8];
-  float out1_13[2][8];
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    #pragma unroll
-    for (int cv = 0; cv < 8; ++cv) {
-      const float mul_0 = in0_0[rv][cv] * in1_0[cv][rv];
-      const float neg_0 = -in0_1[rv][cv];
-      const float mul_1 = neg_0 * in2_0[cv][rv];
-      const float add_0 = mul_0 + mul_1;
-      out0_0[rv][cv] = add_0;
-      const float mul_2 = in0_1[rv][cv] * in1_1[cv][rv];
-      const float mul_3 = in0_0[rv][cv] * in2_1[cv][rv];
-      const float add_1 = mul_2 + mul_3;
-      out0_1[rv][cv] = add_1;
-      out1_0[rv][cv] = add_0;
-      out1_1[rv][cv] = add_1;
-      out1_2[rv][cv] = add_0;
-      out1_3[rv][cv] = add_1;
-      out1_4[rv][cv] = add_0;
-      out1_5[rv][cv] = add_1;
-      out1_6[rv][cv] = add_0;
-      out1_7[rv][cv] = add_1;
-      out1_8[rv][cv] = add_0;
-      out1_9[rv][cv] = add_1;
-      out1_10[rv][cv] = add_0;
-      out1_11[rv][cv] = add_1;
-      out1_12[rv][cv] = add_0;
-      out1_13[rv][cv] = add_1;
-    }
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out0[size0 * row * 256 + size0 * rv * 128 + batch * 128 + col * 8], pack<bf16>(out0_0[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out0[size0 * row * 256 + size0 * rv * 128 + batch * 128 + col * 8 + 64], pack<bf16>(out0_1[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8], pack<bf16>(out1_0[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 64], pack<bf16>(out1_1[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 524288], pack<bf16>(out1_2[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 524352], pack<bf16>(out1_3[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 1048576], pack<bf16>(out1_4[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 1048640], pack<bf16>(out1_5[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 1572864], pack<bf16>(out1_6[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 1572928], pack<bf16>(out1_7[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 2097152], pack<bf16>(out1_8[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 2097216], pack<bf16>(out1_9[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 2621440], pack<bf16>(out1_10[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 2621504], pack<bf16>(out1_11[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 3145728], pack<bf16>(out1_12[rv]));
-  }
-  #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) {
-    store<8>(&out1[batch * 3670016 + row * 256 + rv * 128 + col * 8 + 3145792], pack<bf16>(out1_13[rv]));
+  if (table2.holds(block)) {
+    const int i = table2.find(block);
+    return parts_b7f7b5623cbc::part2(table2.arguments[i], block - table2.bounds[i]);
   }
 }
 
