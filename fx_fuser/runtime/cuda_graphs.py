@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 Boxed = Callable[[list[Any]], Any]  # empties the list
 
 _MOST_RECORDINGS = 128  # at one set of sizes; enough for a block that serves every layer of a deep model
+_TRUSTED_SIZES = 4
+_REMEMBERED_SIZES = 4096
 _WRITES = (aten.copy_.default, aten._foreach_copy_.default)
 
 
@@ -68,8 +70,10 @@ class Recorder:
             return partial(self._run_backward, run, replay)
         self._device_index = device_index
 
+        recurrence = Recurrence()
+
         def forward(inputs: list[Any]) -> Any:
-            self._is_replaying = replay.takes(inputs)
+            self._is_replaying = recurrence.is_likely(_sizes(inputs)) and replay.takes(inputs)
             return replay(inputs) if self._is_replaying else run(inputs)
 
         return forward
@@ -80,6 +84,25 @@ class Recorder:
         if self._device_index is not None:
             _end_step(self._device_index)
         return run(inputs)
+
+
+class Recurrence:
+    """A recording serves one set of sizes, and making it costs several plain runs. A position that grows with each
+    token never comes back, so after the first few sets, a new one must be seen twice."""
+
+    def __init__(self) -> None:
+        self._admitted: set[tuple[int, ...]] = set()
+        self._seen_once: set[tuple[int, ...]] = set()
+
+    def is_likely(self, sizes: tuple[int, ...]) -> bool:
+        if sizes not in self._admitted:
+            if len(self._admitted) >= _TRUSTED_SIZES and sizes not in self._seen_once:
+                if len(self._seen_once) >= _REMEMBERED_SIZES:
+                    self._seen_once.clear()
+                self._seen_once.add(sizes)
+                return False
+            self._admitted.add(sizes)
+        return True
 
 
 class _Replay:
@@ -122,12 +145,16 @@ class _Replay:
 
     def _run_and_count(self, inputs: list[Any]) -> Any:
         if torch.cuda.is_current_stream_capturing():
-            sizes = tuple(size for size in inputs if isinstance(size, int))
+            sizes = _sizes(inputs)
             self._recordings[sizes] += 1
             if self._recordings[sizes] == _MOST_RECORDINGS:
                 _log.warning("fx_fuser stops recording a graph, because its parameters or mutated inputs keep moving")
                 self._has_given_up = True
         return self._run(inputs)
+
+
+def _sizes(inputs: list[Any]) -> tuple[int, ...]:
+    return tuple(size for size in inputs if isinstance(size, int))
 
 
 def _static_inputs(gm: fx.GraphModule, role: str) -> set[int]:

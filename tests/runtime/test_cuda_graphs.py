@@ -136,3 +136,9 @@ def test_it_runs_inside_the_callers_own_capture():
     x.fill_(2)
     graph.replay()
     torch.testing.assert_close(y, x.sin() + 1)
+
+
+def test_sizes_that_never_come_back_are_not_recorded():
+    recurrence = cuda_graphs.Recurrence()
+    assert [recurrence.is_likely((position,)) for position in range(50)] == [True] * 4 + [False] * 46
+    assert recurrence.is_likely((20,)) and recurrence.is_likely((0,)) and not recurrence.is_likely((50,))
