@@ -22,6 +22,7 @@ def test_an_empty_reduction_over_symbolic_axes():
     agrees([tensor("x0", 2, 0, 5)], "v0 = x0.sum()", dynamic=True)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch's own trace of this program differs from eager on CUDA")
 def test_a_result_that_overlaps_itself_stays_on_aten():
     inputs = [tensor("x0", 33), tensor("x1", 14, 3)]
     agrees(inputs, "v0 = torch.slice_scatter(x0.unfold(0, 3, 1), x1 * 2, 0, 2, -1, 2)")

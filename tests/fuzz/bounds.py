@@ -94,6 +94,9 @@ class Bounds(TorchDispatchMode):
                     return results
         if op.is_view or name in _FILLS or name in ("_unsafe_view", "squeeze", "unsqueeze"):
             return op(*args, **kwargs)
+        if op is torch.ops.aten.pow.Tensor_Scalar and args[1] == 3 and args[0].is_floating_point():
+            with self:  # CUDA rounds each product of a cube to the dtype, where a CPU rounds float16 once
+                return args[0] * args[0] * args[0]
         leaves, structure = tree_flatten((args, kwargs))
         intervals = {place: self.of(x) for place, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
 
