@@ -1,6 +1,6 @@
 """Narrowing a fusion to the calls that one variant serves."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -10,15 +10,17 @@ from fx_fuser.ir.index import Index, Shape, Symbol
 from fx_fuser.ir.nodes import Fusion, Input, Iota, Node, Output, Reindex, axes_of
 
 
-def specialize(fusion: Fusion, sizes: Mapping[Symbol, Index]) -> tuple[Fusion, dict[Node, Node]]:
-    """The fusion with these sizes put in for symbols, and what became of each node."""
+def specialize(
+    fusion: Fusion, sizes: Mapping[Symbol, Index], empty: Collection[Index] = ()
+) -> tuple[Fusion, dict[Node, Node]]:
+    """The fusion with these sizes put in for symbols and zero for the `empty` extents, and what became of each node."""
     new: dict[Node, Node] = {}
 
     def substitute(shape: Shape, values: Mapping[Symbol, Index] = sizes) -> Shape:
         return tuple(ix.substitute(x, values) for x in shape)
 
     for node in (*fusion.inputs, *fusion.nodes):
-        shape = substitute(node.shape)
+        shape = substitute(tuple(0 if extent in empty else extent for extent in node.shape))
         at = {**sizes, **{old: axis.expr for old, axis in zip(axes_of(node.shape), axes_of(shape), strict=True)}}
         changes: dict[str, Any] = {"shape": shape, "operands": tuple(new[operand] for operand in node.operands)}
         match node:

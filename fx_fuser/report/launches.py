@@ -41,7 +41,7 @@ def served(step: FusedSegment, arguments: Sequence[Any]) -> Served | None:
 
 def origins(step: FusedSegment, served: Served) -> Iterator[list[fx.Node]]:
     """The graph's nodes that each launch computes, in the graph's order."""
-    _, renamed = specialize(step.conversion.fusion, served.variant.sizes)
+    _, renamed = specialize(step.conversion.fusion, served.variant.sizes, served.variant.empty)
     sources = {renamed[value]: node for value, node in step.conversion.origins.items() if value in renamed}
     for launch in served.variant.program.launches:
         computed = {sources.get(value) for body in launch.bodies for value in body.part.origins}

@@ -61,7 +61,7 @@ def call_source(fusion: Fusion, variant: Variant, device_index: int | None, guar
     if aligned := [f"in{node.position}" for node in inputs if node.position not in variant.misaligned]:
         tests.append(f"({' | '.join(aligned)}) % {VECTOR_BYTES}")
     if odd := [f"in{position} % {VECTOR_BYTES}" for position in sorted(variant.misaligned)]:
-        tests.append(f"not ({(' and ' if variant.exact else ' or ').join(odd)})")
+        tests.append(f"not ({(' and ' if variant.needs_all_misaligned else ' or ').join(odd)})")
     tests += [test for node in inputs for test in _layout_tests(node, guarded)]
     lines += [
         f"if {' or '.join(tests)}:",

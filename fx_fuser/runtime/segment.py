@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,8 +27,15 @@ from fx_fuser.schedule import default_schedule
 _log = logging.getLogger(__name__)
 _compiling = threading.RLock()
 
-Sizes = Mapping[Symbol, int]
-Request = tuple["CompiledSegment", Sizes, frozenset[int]]
+SizeValues = Mapping[Symbol, int]
+
+
+class Request(NamedTuple):
+    """A call that a segment is to have a variant for."""
+
+    segment: "CompiledSegment"
+    sizes: SizeValues
+    misaligned: frozenset[int] = frozenset()
 
 
 class CompiledSegment:
@@ -61,11 +68,14 @@ class CompiledSegment:
         nodes = [variant.program.fusion.nodes for variant in self.variants] + [self.fusion.nodes]
         return _unpickled, (nodes, self.fusion, *settings), state
 
-    def variant_for(self, sizes: Sizes, misaligned: frozenset[int] = frozenset()) -> Variant | None:
+    def variant_for(self, sizes: SizeValues, misaligned: frozenset[int] = frozenset()) -> Variant | None:
         return next((variant for variant in self.variants if variant.serves(sizes, misaligned)), None)
 
-    def _try_from(self, place: int, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        return (self._calls[place] if place < len(self._calls) else self._miss)(*arguments)
+    def _try_later(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        for call in self._calls[1:]:
+            if (results := call(*arguments)) is not None:
+                return results
+        return self._miss(*arguments)
 
     def _miss(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
         fusion, device = self.fusion, self.device.device
@@ -80,7 +90,7 @@ class CompiledSegment:
             laid_out[node.position] = args.laid_out(node, arguments[node.position], sizes, self._guarded)
         misaligned = args.misaligned_inputs(fusion, laid_out)
         if not self.failure and self.variant_for(sizes, misaligned) is None:
-            prepare([(self, sizes, misaligned), *(self.family.requests(self, sizes) if self.family else ())])
+            prepare([Request(self, sizes, misaligned), *(self.family.requests(self, sizes) if self.family else ())])
         if self.variant_for(sizes, misaligned) is None:
             return evaluate(fusion, arguments, device)
         results = self.run(*laid_out)
@@ -89,7 +99,7 @@ class CompiledSegment:
             for output, result in zip(fusion.outputs, results, strict=True)
         )
 
-    def _compile(self, sizes: Sizes, misaligned: frozenset[int]) -> Variant:
+    def _compile(self, sizes: SizeValues, misaligned: frozenset[int]) -> Variant:
         verify(self.fusion)
         device, choose = self.device.device, self._choose
         if self.options.autotune and device.type == "cuda":
@@ -98,14 +108,14 @@ class CompiledSegment:
 
     def _add(self, variant: Variant, launchers: Sequence[Launcher]) -> None:
         """The oldest variant that fits serves a call, so that a later, more general one never displaces it."""
-        otherwise = partial(self._try_from, len(self._calls) + 1)
+        otherwise: Any = (lambda *arguments: None) if self._calls else self._try_later
         self._calls.append(make_call(self.fusion, variant, launchers, self.device, self._guarded, otherwise))
         self.variants.append(variant)
         self.run = self.device.supervise(self._calls[0], self.fusion)
         if self.options.verify:
             self.run = verified(self.run, self.fusion, self.device.device)
 
-    def _fail(self, error: Exception, sizes: Sizes, misaligned: frozenset[int]) -> None:
+    def _fail(self, error: Exception, sizes: SizeValues, misaligned: frozenset[int]) -> None:
         report_failure(error, self.fusion, sizes, misaligned)
         self.failure = error
 
@@ -123,12 +133,12 @@ class Family:
 
     def requests_at(self, values: Mapping[Hashable, int]) -> list[Request]:
         return [
-            (segment, {symbol: values[name] for symbol, name in zip(segment.sources, names, strict=True)}, frozenset())
+            Request(segment, {symbol: values[name] for symbol, name in zip(segment.sources, names, strict=True)})
             for segment, names in self._members
             if all(name in values for name in names)
         ]
 
-    def requests(self, caller: CompiledSegment, sizes: Sizes) -> list[Request]:
+    def requests(self, caller: CompiledSegment, sizes: SizeValues) -> list[Request]:
         names = next(names for segment, names in self._members if segment is caller)
         return self.requests_at(dict(zip(names, sizes.values(), strict=True)))
 

@@ -16,16 +16,20 @@ from fx_fuser.target import Target
 
 _SPECIALIZED = 3  # after this many variants, the next serves all sizes
 _MULTIPLES = (8, 4)  # of a width or stride, worth a variant because they keep the vectors
+_ROUND_WIDTH = 64  # a multiple of this is likely a model's own, and no sequence length
+
+Forms = Mapping[Symbol, Index]  # each of a fusion's symbols: a constant, or a multiple of one of a program's own
 
 
 @dataclass(frozen=True, slots=True)
 class Variant:
     program: Program
     seen: Mapping[Symbol, int]  # the sizes that it was scheduled for
-    sizes: Mapping[Symbol, Index]  # each of the fusion's symbols: a constant, or a multiple of one of the program's
+    sizes: Forms
     conditions: tuple[Index, ...]  # on the program's symbols: each must be at least zero
-    misaligned: frozenset[int]  # the inputs that need not be aligned. One of them must not be
-    exact: bool = False  # none of them must be
+    misaligned: frozenset[int]  # the inputs that it reads without vectors; it serves calls that misalign some of them
+    needs_all_misaligned: bool = False
+    empty: frozenset[Index] = frozenset()  # the fusion's extents that it takes to be zero
 
     def for_running(self) -> "Variant":
         """Without the plan behind each kernel, which only a report reads."""
@@ -35,7 +39,8 @@ class Variant:
     def serves(self, sizes: Mapping[Symbol, int], misaligned: frozenset[int]) -> bool:
         own = _own_sizes(self.sizes, sizes)
         matches = all(ix.evaluate(form, own) == sizes[symbol] for symbol, form in self.sizes.items())
-        fits = misaligned == self.misaligned or (bool(misaligned) and not self.exact and misaligned < self.misaligned)
+        has_some = bool(misaligned) and misaligned < self.misaligned
+        fits = misaligned == self.misaligned or (has_some and not self.needs_all_misaligned)
         return matches and fits and all(ix.evaluate(c, own) >= 0 for c in self.conditions)
 
 
@@ -48,59 +53,59 @@ def compile_variant(
     target: Target,
     choose: Chooser,
 ) -> Variant:
-    def narrowed_to(forms: Mapping[Symbol, Index], hints: Mapping[Symbol, int], loose: frozenset[int]) -> Variant:
-        narrowed, renamed = specialize(fusion, forms) if forms else (fusion, {node: node for node in labels})
-        facts = Facts(_own_sizes(forms, hints), general)
-        for extent in _extents(narrowed):
-            facts.at_most(1, extent)
+    def narrowed_to(forms: Forms, own: Mapping[Symbol, int], misaligned: frozenset[int], general: bool) -> Variant:
+        facts = Facts(own, general)
+        empty = frozenset(x for x in _extents(fusion) if not facts.at_most(1, ix.substitute(x, forms)))
+        narrowed, renamed = specialize(fusion, forms, empty) if forms else (fusion, {node: node for node in labels})
         new_labels = {renamed[node]: label for node, label in labels.items() if node in renamed}
-        program = compile_fusion(narrowed, target, facts, new_labels, loose, choose)
-        positive = [symbol.expr - 1 for symbol in facts.hints]
-        return Variant(program, dict(sizes), forms, (*positive, *facts.conditions), loose, deterministic)
+        program = compile_fusion(narrowed, target, facts, new_labels, misaligned, choose)
+        positive = [symbol.expr - 1 for symbol in own]
+        return Variant(program, dict(sizes), forms, (*positive, *facts.conditions), misaligned, empty=empty)
 
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    general = len(earlier) >= _SPECIALIZED and not deterministic
-    if not deterministic:
+    if not torch.are_deterministic_algorithms_enabled():
+        general = len(earlier) >= _SPECIALIZED
+        forms = _forms_after(earlier, fusion, sizes, general)
         loose = misaligned.union(*(variant.misaligned for variant in earlier)) if misaligned else misaligned
-        return narrowed_to(_forms(fusion, sizes, earlier, general), sizes, loose)
+        return narrowed_to(forms, _own_sizes(forms, sizes), loose, general)
 
     # The kernel must not depend on which sizes came first. A size stands for all up to the next power of two.
-    forms = _forms(fusion, sizes, (), general=False, multiples=())
-    octaves = {s: 1 << (size - 1).bit_length() for s, size in sizes.items() if not isinstance(forms[s], int)}
-    if all(ix.evaluate(extent, {**sizes, **octaves}) > 0 for extent in _extents(fusion)):
-        variant = narrowed_to(forms, {**sizes, **octaves}, misaligned)
-        ends = [end for s, top in octaves.items() for end in (top - forms[s], forms[s] - top // 2 - 1)]
-        variant = replace(variant, conditions=(*variant.conditions, *ends))
+    widths = _widths(fusion)
+    forms = {s: size if s in widths and size % _ROUND_WIDTH == 0 else _varying(s, size) for s, size in sizes.items()}
+    tops = {own: 1 << (size - 1).bit_length() for own, size in _own_sizes(forms, sizes).items()}
+    within = [end for own, top in tops.items() for end in (top - own.expr, own.expr - top // 2 - 1)]
+    within += [forms[s] % _ROUND_WIDTH - 1 for s in sizes if s in widths and not isinstance(forms[s], int)]
+    at_top = {symbol: ix.evaluate(form, tops) for symbol, form in forms.items()}
+    if all((ix.evaluate(x, at_top) > 0) == (ix.evaluate(x, sizes) > 0) for x in _extents(fusion)):
+        variant = narrowed_to(forms, tops, misaligned, general=False)
+        variant = replace(variant, conditions=(*variant.conditions, *within), needs_all_misaligned=True)
         if variant.serves(sizes, misaligned):
             return variant
-    return narrowed_to(sizes, sizes, misaligned)
+    return replace(narrowed_to(sizes, {}, misaligned, general=False), needs_all_misaligned=True)
 
 
-def _forms(
-    fusion: Fusion,
-    sizes: Mapping[Symbol, int],
-    earlier: Sequence[Variant],
-    general: bool,
-    multiples: Sequence[int] = _MULTIPLES,
-) -> dict[Symbol, Index]:
+def _forms_after(earlier: Sequence[Variant], fusion: Fusion, sizes: Mapping[Symbol, int], general: bool) -> Forms:
     """Widths start as constants, and become arguments once they are seen to vary. Other sizes are arguments."""
-    emptied = {s for extent in _extents(fusion) if ix.evaluate(extent, sizes) <= 0 for s in ix.symbols(extent)}
     widths, strides = _widths(fusion), _stride_symbols(fusion)
     forms: dict[Symbol, Index] = {}
     for symbol, value in sizes.items():
         values = [value, *(variant.seen[symbol] for variant in earlier)]
-        if symbol in emptied or value < 1 or (symbol in widths and len(set(values)) == 1):
+        if symbol in widths and len(set(values)) == 1:
             forms[symbol] = value
         else:
             # A general variant keeps a factor only if every size so far has had it.
             judged = values if general else [value]
-            wanted = multiples if symbol in widths | strides else ()
+            wanted = _MULTIPLES if symbol in widths | strides else ()
             factor = next((m for m in wanted if all(seen % m == 0 for seen in judged)), 1)
-            forms[symbol] = factor * ix.size_symbol(symbol.name, 1).expr
+            forms[symbol] = factor * _varying(symbol, value)
     return forms
 
 
-def _own_sizes(forms: Mapping[Symbol, Index], sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
+def _varying(symbol: Symbol, value: int) -> Index:
+    """Any number with the sign of `value`. A program's own symbols are all positive."""
+    return ((value > 0) - (value < 0)) * ix.size_symbol(symbol.name, 1).expr
+
+
+def _own_sizes(forms: Forms, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
     return {own: sizes[symbol] // ix.terms(form)[0][1] for symbol, form in forms.items() for own in ix.symbols(form)}
 
 

@@ -1,4 +1,6 @@
+import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.integration.watching import Watch
 
@@ -41,3 +43,48 @@ def test_with_deterministic_algorithms_the_bits_ignore_earlier_calls(device):
         torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(forwards, backwards, rtol=0, atol=0)
     torch.testing.assert_close(forwards, {place: x.sum(0) for place, x in enumerate(inputs)}, rtol=1e-4, atol=1e-3)
+
+
+def append(n, device):
+    def write(cache, rows, start):
+        return cache.slice_scatter(rows * 2, 0, start, start + rows.shape[0])
+
+    return write, (torch.randn(n + 3, 8, device=device), torch.randn(3, 8, device=device), n)
+
+
+def pad_to_a_multiple(n, device):
+    return lambda x: F.pad(x, (0, 0, 0, -x.shape[0] % 8)).sum(1), (torch.randn(8 * n, 3, device=device),)
+
+
+def pad_to_a_least_length(n, device):
+    return lambda x: F.pad(x, (0, 0, 0, torch.sym_max(0, 4 - x.shape[0]))) + 1, (torch.randn(n, 7, device=device),)
+
+
+def last_rows(n, device):
+    return lambda x, start: x[start:] + 1, (torch.randn(40, 7, device=device), -n)
+
+
+def roll_back(n, device):
+    return lambda x, shift: x.roll(shift, 0), (torch.randn(40, 7, device=device), -n)
+
+
+@pytest.mark.parametrize("case", [append, pad_to_a_multiple, pad_to_a_least_length, last_rows, roll_back])
+def test_an_empty_piece_or_a_negative_number_does_not_pin_the_sizes(device, case):
+    watch = Watch()
+    for n in range(9, 21):
+        fn, arguments = case(n, device)
+        torch.testing.assert_close(watch.compile(fn, dynamic=True)(*arguments), fn(*arguments))
+    assert max(len(segment.variants) for segment in watch.segments) <= 2
+
+
+def test_with_deterministic_algorithms_a_growing_width_shares_variants(device):
+    watch = Watch()
+    compiled = watch.compile(row_sums, dynamic=True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        for width in range(100, 129):
+            x = torch.randn(5, width, device=device)
+            torch.testing.assert_close(compiled(x), row_sums(x), rtol=1e-4, atol=1e-4)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [variant.seen[max(variant.seen, key=str)] for variant in watch.segments[0].variants] == [100, 128]
