@@ -1,6 +1,6 @@
 """What we ask of AOTAutograd beyond its defaults. All of it is private to torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,7 +12,24 @@ from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 
-from fx_fuser.runtime.arguments import may_overlap
+from fx_fuser.runtime.arguments import may_overlap, resolved
+
+
+class BackwardInputs:
+    """No guard has seen them. A gradient may be lazy, and a hook may have narrowed a saved tensor."""
+
+    def __init__(self, backward: fx.Graph, kernel_arguments: Collection[fx.Node]) -> None:
+        inputs = enumerate(backward.find_nodes(op="placeholder"))
+        values = ((place, node.meta["val"]) for place, node in inputs if node in kernel_arguments)
+        self._dtypes = [(place, value.dtype) for place, value in values if isinstance(value, torch.Tensor)]
+        self._tangents = list(tangent_inputs(backward))
+
+    def conform(self, inputs: list[Any]) -> None:
+        for place in self._tangents:
+            inputs[place] = resolved(inputs[place])
+        for place, dtype in self._dtypes:
+            if inputs[place].dtype is not dtype:
+                inputs[place] = inputs[place].to(dtype)
 
 
 def tangents_like_outputs(gm: fx.GraphModule) -> AbstractContextManager[Any]:

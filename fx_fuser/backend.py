@@ -110,8 +110,8 @@ class _Compilation:
         listing = emit(fused.graph, gm)
         run = self.recorder.wrap(listing.load(), gm, role) if self.recorder else listing.load()
         written = autograd.written_inputs(self.gm, gm) if role == "inference" else None
-        tangents = tuple(autograd.tangent_inputs(gm.graph))
-        self.graphs.append(CompiledGraph(listing, run, frozenset(self.aligned), written, tangents))
+        unguarded = autograd.BackwardInputs(gm.graph, fused.kernel_inputs) if role == "backward" else None
+        self.graphs.append(CompiledGraph(listing, run, frozenset(self.aligned), written, unguarded))
         return self.graphs[-1]
 
 

@@ -10,7 +10,7 @@ from torch import fx
 from fx_fuser.collector import collector_paused
 from fx_fuser.ir.nodes import Fusion
 from fx_fuser.options import Options, is_emulating
-from fx_fuser.passes.aliases import written_by
+from fx_fuser.passes.aliases import base_of, written_by
 from fx_fuser.passes.convert import Conversion, Converter
 from fx_fuser.passes.mutations import hoist_writes
 from fx_fuser.passes.partition import Segment, partition
@@ -33,6 +33,12 @@ class FusedGraph:
     graph: fx.Graph  # what to run
     steps: tuple[fx.Node | FusedSegment, ...]  # the same, in terms of the graph that came in
     refusals: dict[fx.Node, str]  # why each node that stays on ATen does
+
+    @property
+    def kernel_inputs(self) -> set[fx.Node]:
+        """The nodes whose memory some kernel reads."""
+        segments = (step for step in self.steps if isinstance(step, FusedSegment))
+        return {base_of(argument) for step in segments for argument in step.conversion.arguments}
 
 
 @collector_paused()

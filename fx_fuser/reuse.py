@@ -22,10 +22,10 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._inductor.output_code import OutputCode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fx_fuser.autograd import BackwardInputs
 from fx_fuser.internals import OpOverload
 from fx_fuser.options import Options, is_emulating, is_strict
 from fx_fuser.passes.emit import Boxed, Listing
-from fx_fuser.runtime.arguments import resolved
 from fx_fuser.runtime.segment import CompiledSegment, restore
 from fx_fuser.toolchain import cache as disk
 from fx_fuser.toolchain.workspace import workspace
@@ -42,19 +42,19 @@ class CompiledGraph(OutputCode):
         run: Boxed,
         aligned: frozenset[int],
         written: tuple[int, ...] | None,
-        tangents: tuple[int, ...],
+        unguarded: BackwardInputs | None,
     ) -> None:
         self.run = run
         self.aligned = aligned  # the inputs whose addresses decide eager's random numbers
         self.written = written  # the inputs that it changes, or None if it cannot run without AOTAutograd's wrapper
-        self._tangents = tangents  # the inputs that autograd makes, so that no guard has seen them
+        self._unguarded = unguarded
         self._listing: Listing | bytes = listing
         self._boxed_call = True
         self._fx_graph_cache_key = "fx_fuser"
 
     def __call__(self, inputs: Any) -> Any:
-        for place in self._tangents:
-            inputs[place] = resolved(inputs[place])
+        if self._unguarded:
+            self._unguarded.conform(inputs)
         return self.run(inputs)
 
     def prepare_for_serialization(self) -> None:

@@ -67,3 +67,13 @@ def test_a_hook_may_copy_a_saved_tensor_that_overlaps_itself(device, repeat):
         result = torch.compile(lambda x, scale: x * scale, backend="fx_fuser")(x, scale)
     result.sum().backward()
     assert torch.equal(x.grad, scale)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("pack", [torch.Tensor.contiguous, torch.Tensor.bfloat16], ids=["strides", "dtype"])
+def test_a_hook_may_change_a_saved_tensor(device, pack, dynamic):
+    x = torch.randint(9, (6, 20), device=device).float()[:, :9].t()
+    weight = torch.ones(9, 6, device=device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+        result = torch.compile(lambda x, weight: x * weight, backend="fx_fuser", dynamic=dynamic)(x, weight)
+    assert torch.equal(torch.autograd.grad(result.sum(), weight)[0], x)

@@ -3,6 +3,6 @@
 from fx_fuser.passes.convert import rules  # noqa: F401  (importing the rules registers them)
 from fx_fuser.passes.convert.converter import Converter
 from fx_fuser.passes.convert.registry import has_rule, is_view, rule_targets
-from fx_fuser.passes.convert.segment import Conversion
+from fx_fuser.passes.convert.translator import Conversion
 
 __all__ = ["Conversion", "Converter", "has_rule", "is_view", "rule_targets"]

@@ -14,8 +14,8 @@ from fx_fuser.ir.layout import overlaps
 from fx_fuser.ir.nodes import Node, Scatter
 from fx_fuser.ir.reducers import PROD, SUM
 from fx_fuser.passes.convert.registry import aten, has_rule, is_view
-from fx_fuser.passes.convert.segment import Conversion, Translator, fixed_offset
-from fx_fuser.passes.convert.sizes import Sizes, expression, find_sources, measured_nodes
+from fx_fuser.passes.convert.sizes import SizeTranslator, expression, find_sources, measured_nodes
+from fx_fuser.passes.convert.translator import Conversion, Translator, fixed_offset
 
 _READS_STORAGE = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
@@ -75,13 +75,13 @@ class Converter:
         return translator.finish(outputs)
 
     def _translator(self) -> Translator:
-        return Translator(Sizes(self._sources), self._exact_math, self._deterministic, self._device_type)
+        return Translator(SizeTranslator(self._sources), self._exact_math, self._deterministic, self._device_type)
 
     def _try(self, node: fx.Node) -> str | None:
         translator = self._translator()
         try:
             translator.add(node)
-            _check_overlap(node, Sizes(self._sources))
+            _check_overlap(node, SizeTranslator(self._sources))
         except IllFormed as error:
             return str(error)
         if self._deterministic and any(map(_depends_on_timing, translator.origins)):
@@ -124,7 +124,7 @@ def _check_storage(node: fx.Node) -> None:
         require(fixed_offset(node) == 0, "as_strided depends on the storage offset of its result")
 
 
-def _check_overlap(node: fx.Node, sizes: Sizes) -> None:
+def _check_overlap(node: fx.Node, sizes: SizeTranslator) -> None:
     """`slice_scatter` and `copy_` keep their operand's strides, even those of sliding windows."""
     for tensor in () if is_view(node) else _tensors(node):
         require(not overlaps(sizes.shape(tensor.shape), sizes.shape(tensor.stride())), "its result overlaps itself")

@@ -79,7 +79,7 @@ def measured_nodes(sources: dict[sympy.Expr, fx.Node]) -> set[fx.Node]:
     return {tensor.all_input_nodes[0] if tensor.target is operator.getitem else tensor for tensor in tensors}
 
 
-class Sizes:
+class SizeTranslator:
     """The sizes of one segment. Its unknowns are named s0, s1... in the order in which it meets them."""
 
     def __init__(self, sources: dict[sympy.Expr, fx.Node]) -> None:

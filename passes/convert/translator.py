@@ -17,7 +17,7 @@ from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.nodes import Constant, Fusion, Input, Iota, Node, Output, Reindex
 from fx_fuser.ir.value import lift
 from fx_fuser.passes.convert.registry import RULES, Call, Operand, Result, aten, is_view
-from fx_fuser.passes.convert.sizes import Sizes
+from fx_fuser.passes.convert.sizes import SizeTranslator
 from fx_fuser.passes.decompose import is_inside_compound
 from fx_fuser.passes.schemas import named_arguments
 
@@ -34,7 +34,7 @@ class Conversion:
 
 
 class Translator:
-    def __init__(self, sizes: Sizes, exact_math: bool, deterministic: bool, device_type: str) -> None:
+    def __init__(self, sizes: SizeTranslator, exact_math: bool, deterministic: bool, device_type: str) -> None:
         self._sizes = sizes
         self._exact_math = exact_math
         self._deterministic = deterministic
@@ -166,14 +166,15 @@ def _replace(nodes: Sequence[Node], replacements: dict[Node, Node]) -> dict[Node
 
 
 def _free_symbols(nodes: Sequence[Node], stores: Sequence[Output]) -> set[Symbol]:
-    """The symbols in use that cannot be read off an input's sizes or strides."""
+    """The symbols in use that cannot be read off an input's sizes. Its strides may not be the traced ones."""
     used: set[Index] = {stride for store in stores for stride in store.strides}
     shown: set[Index] = set()
     for node in nodes:
         used.update(node.shape)
         match node:
             case Input(strides=strides):
-                shown.update(node.shape, strides or ())
+                shown.update(node.shape)
+                used.update(strides or ())
             case Reindex(index=index):
                 used.update(index)
             case Iota(value=value):
