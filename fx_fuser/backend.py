@@ -72,7 +72,7 @@ class _Compilation:
             if not self.observe:
                 settings.enter_context(autograd.early_backward())
             if not (self.observe or self.may_record):  # these need the ATen graph, which the cache does not keep
-                settings.enter_context(reusing(self.options, self.graphs))
+                settings.enter_context(reusing(self.options, example_inputs, self.graphs))
                 compilers = {name: reusable(compiler) for name, compiler in compilers.items()}
             compiled = autograd.aot_autograd(
                 **compilers,

@@ -61,6 +61,11 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for the wrappers that `vmap` and `grad` make."""
+    return torch._C._has_storage(tensor)
+
+
 def argument_position(placeholder: fx.Node) -> int | None:
     """Which argument of the traced function an input of AOTAutograd's graph is, if it is simply one of them."""
     origin = placeholder.meta.get("desc")

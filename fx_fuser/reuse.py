@@ -6,7 +6,8 @@ text and its planned kernels, so a warm start neither traces nor plans, and we k
 
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, reduce
@@ -23,7 +24,7 @@ from torch._inductor.output_code import OutputCode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fx_fuser.autograd import BackwardInputs
-from fx_fuser.internals import OpOverload
+from fx_fuser.internals import OpOverload, has_storage
 from fx_fuser.options import Options, is_emulating, is_strict
 from fx_fuser.passes.emit import Boxed, Listing
 from fx_fuser.runtime.segment import CompiledSegment, restore
@@ -82,20 +83,34 @@ def reusable(compiler: Callable[..., CompiledGraph]) -> Callable[..., Any]:
 
 
 @contextmanager
-def reusing(options: Options, loaded: list[CompiledGraph]) -> Iterator[None]:
+def reusing(options: Options, examples: Sequence[Any], loaded: list[CompiledGraph]) -> Iterator[None]:
     """Graphs that come from the cache are added to `loaded`."""
     with ExitStack() as stack:
         stack.callback(_loaded.reset, _loaded.set(loaded))
         stack.enter_context(config.patch(bundled_autograd_cache=True, enable_remote_autograd_cache=False))
-        stack.enter_context(torch.compiler.config.patch(cache_key_tag=_salt(options)))  # type: ignore[attr-defined]
+        salt = _salt(options, examples)
+        stack.enter_context(torch.compiler.config.patch(cache_key_tag=salt))  # type: ignore[attr-defined]
         stack.enter_context(_in_our_cache())
         yield
 
 
-def _salt(options: Options) -> str:
+def _salt(options: Options, examples: Sequence[Any]) -> str:
     """What decides the result and is not in AOTAutograd's key."""
     cards = [] if is_emulating() else [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-    return disk.key(torch.compiler.config.cache_key_tag, _source_digest(), repr((options, is_strict(), cards)))
+    cuda = torch.backends.cuda
+    attentions = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled, cuda.math_sdp_enabled
+    libraries = torch.backends.cudnn.enabled, *(is_enabled() for is_enabled in attentions)
+    facts = options, is_strict(), cards, libraries, _sharing(examples)
+    return disk.key(torch.compiler.config.cache_key_tag, _source_digest(), repr(facts))
+
+
+def _sharing(examples: Sequence[Any]) -> list[list[tuple[int, str]]]:
+    """The inputs that share a storage, each with its offset. A write to one is traced as a write to them all."""
+    users = defaultdict[torch.UntypedStorage, list[tuple[int, str]]](list)
+    for place, x in enumerate(examples):
+        if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested and has_storage(x):
+            users[x.untyped_storage()].append((place, str(x.storage_offset())))
+    return [group for group in users.values() if len(group) > 1]
 
 
 @cache

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch._functorch import config
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fx_fuser import backend, reuse
 from fx_fuser.options import Options
@@ -124,3 +125,27 @@ def test_a_reused_backward_reads_lazy_gradients_by_their_values(device):
         assert torch.autograd.grad(compiled(x).sgn().sum(), x)[0].tolist() == [0] * 8
         assert torch.autograd.grad(compiled(x), x, torch._neg_view(torch.ones_like(x)))[0].tolist() == [-2] * 8
     assert hits() == 1
+
+
+def test_nothing_is_reused_for_inputs_that_overlap_in_another_way(device):
+    def fn(a, b):
+        return a.add_(1) * b
+
+    def pair(shift):
+        x = torch.arange(16.0, device=device)
+        return (x[:8], x[shift : shift + 8]) if shift else (x[:8].clone(), x[8:].clone())
+
+    for shift in (4, 2, 0, 3):
+        assert torch.equal(compile_anew(fn)(*pair(shift)), fn(*pair(shift)))
+    assert hits() == 0
+
+
+def test_nothing_is_reused_under_another_choice_of_attention(device):
+    def fn(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    x = torch.randn(1, 2, 8, 16, device=device)
+    compile_anew(fn)(x)
+    with sdpa_kernel(SDPBackend.MATH):
+        compile_anew(fn)(x)
+    assert hits() == 0
