@@ -61,6 +61,11 @@ def count_visible_outputs(gm: fx.GraphModule, role: str) -> int:
     return 0 if role == "backward" else len(_results(gm))
 
 
+def is_outermost(traced: fx.Graph) -> bool:
+    """False for the body of a higher-order op, which AOTAutograd also hands to the partitioner."""
+    return "desc" in traced.output_node().meta
+
+
 def inputs_written_by_wrapper(joint: fx.Graph) -> list[fx.Node]:
     """The inputs whose new values a forward graph returns, for AOTAutograd to copy in."""
     outputs = joint.output_node().meta.get("desc", ())

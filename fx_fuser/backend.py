@@ -87,14 +87,18 @@ class _Compilation:
 
     def _after_rewriting(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def run(traced: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
-            replayed = self.may_record and not cuda_graphs.refusal(traced, self.device_type)
-            self.aligned.update(split_random_ops(traced.graph, self.device_type, replayed))
-            rewrite_library_calls(traced.graph, self.device_type)
-            if not self.options.exact_math:
-                fold_constant_masks(traced.graph)
+            if autograd.is_outermost(traced.graph):  # any other runs on ATen
+                self._rewrite(traced)
             return step(traced, inputs, **settings)
 
         return run
+
+    def _rewrite(self, traced: fx.GraphModule) -> None:
+        replayed = self.may_record and not cuda_graphs.refusal(traced, self.device_type)
+        self.aligned.update(split_random_ops(traced.graph, self.device_type, replayed))
+        rewrite_library_calls(traced.graph, self.device_type)
+        if not self.options.exact_math:
+            fold_constant_masks(traced.graph)
 
     def _compile_graph(self, role: str, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> CompiledGraph:
         if role == "forward":

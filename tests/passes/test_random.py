@@ -223,3 +223,14 @@ def test_each_replay_of_the_callers_own_graph_draws_new_numbers():
     first, second = seeded(replay), replay()
     assert (first == second).float().mean().item() == pytest.approx(0.5, abs=0.05)
     assert torch.equal(seeded(replay), first)
+
+
+def test_dropout_in_a_nested_region_trains(device):
+    @torch.compiler.nested_compile_region
+    def block(x):
+        return dropout(x * 3, 0.5)
+
+    x = torch.ones(256, device=device, requires_grad=True)
+    y = torch.compile(lambda x: block(block(x)), backend="fx_fuser", fullgraph=True)(x)
+    assert set(y.tolist()) == {0, 36}
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
