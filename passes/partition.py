@@ -167,7 +167,9 @@ class _Partitioner:
         return all(is_returned) and source not in self.fusible and _bytes(source) <= _bytes(node)
 
     def _needs(self, node: fx.Node) -> list[fx.Node]:
-        return [*node.all_input_nodes, *self.waits_for.get(node, ())]
+        """Its operands, and the readers of what it overwrites that are yet to run."""
+        readers_left = (reader for reader in self.waits_for.get(node, ()) if reader not in self.computed)
+        return [*node.all_input_nodes, *readers_left]
 
     def _unmade_base(self, node: fx.Node) -> fx.Node | None:
         while node in self.fusible and is_alias(node):
@@ -178,8 +180,7 @@ class _Partitioner:
         """The targets and the fusible work that they still need. An op with several results gives them all."""
 
         def unmade(node: fx.Node) -> list[fx.Node]:
-            earlier = [reader for reader in self.waits_for.get(node, ()) if reader not in self.computed]
-            return [x for x in (*node.all_input_nodes, *earlier) if x in self.fusible and x not in self.available]
+            return [x for x in self._needs(node) if x in self.fusible and x not in self.available]
 
         cone = postorder(targets, unmade)
         unpacked = [user for node in cone if not is_alias(node) for user in node.users if is_unpacking(user)]

@@ -75,3 +75,18 @@ def test_inputs_that_overlap_only_later_are_an_error(device, watch):
     with pytest.raises(Exception, match="share memory and one of them is written in place"):
         compiled(pool[:12], pool[8:])
     assert not pool.any()
+
+
+def test_a_write_on_aten_does_not_run_finished_readers_again(device):
+    def fn(table, rows, weight):
+        total = table[rows].sum(0) + torch.view_as_complex(table).abs().sum()
+        rows += 100
+        result = (rows[:2] + total) @ weight
+        table.mul_(2)
+        return result
+
+    def build():
+        table, weight = torch.randn(40, 2, device=device), torch.randn(2, 2, device=device)
+        return fn, [(table, torch.arange(40, device=device), weight)]
+
+    assert assert_like_eager(build).launches
