@@ -11,6 +11,7 @@ from torch import fx
 
 from fx_fuser.internals import OpOverload
 from fx_fuser.passes.convert.sizes import hint
+from fx_fuser.passes.editing import become, insert, traced
 
 aten = torch.ops.aten
 
@@ -19,7 +20,6 @@ _ALIGNED, _WELL_ALIGNED = 8, 64  # elements
 # An estimate of the work that makes padding pay: this much for each byte copied, and this much for the launches.
 _OPERATIONS_PER_BYTE = 200
 _LEAST_OPERATIONS = 4e9
-_DESCRIBES_VALUE = ("val", "tensor_meta", "original_aten", "unbacked_bindings")
 
 
 def rewrite_library_calls(graph: fx.Graph, device_type: str) -> None:
@@ -42,14 +42,14 @@ def _split_bias(node: fx.Node) -> None:
     """Eager adds cuDNN's bias in a kernel of its own. Its depthwise kernel adds the bias before it rounds."""
     x, weight, bias, *settings = node.args
     result = node.meta["val"]
-    is_depthwise = settings[-1] != 1 and hint(_value(weight).shape[1]) == 1 and hint(result.stride(-1)) == 1
+    is_depthwise = settings[-1] != 1 and hint(traced(weight).shape[1]) == 1 and hint(result.stride(-1)) == 1
     if bias is None or is_depthwise:
         return
     with node.graph.inserting_before(node):
         plain = node.graph.call_function(aten.convolution.default, (x, weight, None, *settings))
     with result.fake_mode:
         plain.meta = {**node.meta, "val": result.new_empty_strided(result.shape, result.stride())}
-    _become(node, aten.add.Tensor, plain, _insert(node, aten.view.default, bias, [-1] + [1] * (result.dim() - 2)))
+    become(node, aten.add.Tensor, plain, insert(node, aten.view.default, bias, [-1] + [1] * (result.dim() - 2)))
 
 
 def _split_bias_gradient(node: fx.Node) -> None:
@@ -58,7 +58,7 @@ def _split_bias_gradient(node: fx.Node) -> None:
     if not wanted[2]:
         return
     for user in [user for user in node.users if user.args[1] == 2]:
-        _become(user, aten.sum.dim_IntList, gradient, [0, *range(2, _value(gradient).dim())])
+        become(user, aten.sum.dim_IntList, gradient, [0, *range(2, traced(gradient).dim())])
     node.update_arg(len(node.args) - 1, [*wanted[:2], False])
     node.meta["val"] = (*node.meta["val"][:2], None)
     if not node.users:
@@ -68,7 +68,7 @@ def _split_bias_gradient(node: fx.Node) -> None:
 def _pad_matmul(node: fx.Node, padded: dict[tuple[fx.Node, tuple[int, ...]], fx.Node]) -> None:
     """The padding fuses into what makes the operands, and cutting it off fuses into what reads the result."""
     *bias, left, right = node.args
-    sizes = (*_value(left).shape, _value(right).shape[1])
+    sizes = (*traced(left).shape, traced(right).shape[1])
     rows, depth, columns = extra = _padding(left, right)
     if not any(extra) or node.meta["val"].itemsize != 2:
         return
@@ -82,24 +82,24 @@ def _pad_matmul(node: fx.Node, padded: dict[tuple[fx.Node, tuple[int, ...]], fx.
         if not any(amounts):
             return operand
         if _is_column_major(operand):
-            return _insert(node, aten.t.default, pad(_transposed(operand, node), *reversed(amounts)))
+            return insert(node, aten.t.default, pad(_transposed(operand, node), *reversed(amounts)))
         operand = _without_double_transposes(operand)
         if (operand, amounts) not in padded:
             sides = [side for amount in reversed(amounts) for side in (0, amount)]
-            padded[operand, amounts] = _insert(node, aten.constant_pad_nd.default, operand, sides)
+            padded[operand, amounts] = insert(node, aten.constant_pad_nd.default, operand, sides)
         return padded[operand, amounts]
 
     operands = [pad(left, rows, depth), pad(right, depth, columns)]
     for addend in bias:
-        shape = _value(addend).shape
+        shape = traced(addend).shape
         amounts = (rows, columns)[2 - len(shape) :]
         operands.insert(0, pad(addend, *(more * (hint(size) != 1) for more, size in zip(amounts, shape, strict=True))))
     assert isinstance(node.target, OpOverload)
-    result = _insert(node, node.target, *operands, **node.kwargs)
+    result = insert(node, node.target, *operands, **node.kwargs)
     for axis, (more, size) in enumerate([(rows, sizes[0]), (columns, sizes[2])]):
-        result = _insert(node, aten.slice.Tensor, result, axis, 0, size) if more else result
+        result = insert(node, aten.slice.Tensor, result, axis, 0, size) if more else result
     if rows or columns:
-        _become(node, aten.clone.default, result, memory_format=torch.contiguous_format)
+        become(node, aten.clone.default, result, memory_format=torch.contiguous_format)
     else:
         node.args = result.args
         node.graph.erase_node(result)
@@ -107,7 +107,7 @@ def _pad_matmul(node: fx.Node, padded: dict[tuple[fx.Node, tuple[int, ...]], fx.
 
 def _padding(left: Any, right: Any) -> tuple[int, int, int]:
     """What to add to the rows, the depth and the columns. Only an extent that runs along memory matters."""
-    sizes = (*_value(left).shape, _value(right).shape[1])
+    sizes = (*traced(left).shape, traced(right).shape[1])
     along_memory = {0 if _is_column_major(left) else 1, 1 if _is_column_major(right) else 2, 2}
     rows, depth, columns = (_shortfall(size) if axis in along_memory else 0 for axis, size in enumerate(sizes))
     return rows, depth, columns
@@ -121,7 +121,7 @@ def _shortfall(size: int | torch.SymInt) -> int:
 
 
 def _is_column_major(matrix: Any) -> bool:
-    strides = [hint(stride) for stride in _value(matrix).stride()]
+    strides = [hint(stride) for stride in traced(matrix).stride()]
     return len(strides) == 2 and strides[0] == 1 and strides[1] > 1
 
 
@@ -131,29 +131,10 @@ def _is_transpose(node: fx.Node) -> bool:
 
 
 def _transposed(matrix: fx.Node, before: fx.Node) -> fx.Node:
-    return matrix.all_input_nodes[0] if _is_transpose(matrix) else _insert(before, aten.t.default, matrix)
+    return matrix.all_input_nodes[0] if _is_transpose(matrix) else insert(before, aten.t.default, matrix)
 
 
 def _without_double_transposes(matrix: fx.Node) -> fx.Node:
     while _is_transpose(matrix) and _is_transpose(matrix.all_input_nodes[0]):
         matrix = matrix.all_input_nodes[0].all_input_nodes[0]
     return matrix
-
-
-def _value(node: Any) -> Any:
-    return node.meta["val"]
-
-
-def _insert(before: fx.Node, op: OpOverload, *args: Any, **kwargs: Any) -> fx.Node:
-    """The new node belongs to the same line of the user's, and to the same checkpointed region."""
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(op, args, kwargs)
-    node.meta = {key: item for key, item in before.meta.items() if key not in _DESCRIBES_VALUE}
-    with _value(before).fake_mode:
-        node.meta["val"] = op(*fx.map_arg(args, _value), **kwargs)
-    return node
-
-
-def _become(node: fx.Node, op: OpOverload, *args: Any, **kwargs: Any) -> None:
-    node.target, node.args, node.kwargs = op, args, kwargs
-    node.meta.pop("original_aten", None)

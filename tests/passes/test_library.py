@@ -109,3 +109,12 @@ def test_a_convolution_leaves_its_bias_to_the_kernels(device, convolve):
     assert forward.args[2] is None
     assert backward.args[-1] == [True, True, False]
     assert [sum(not isinstance(step, torch.fx.Node) for step in fused.steps) for fused in graphs] == [1, 1]
+
+
+def test_a_padded_matmul_may_be_scaled_by_a_size(device, any_size_pays):
+    def fn(bias, x, weight):
+        return torch.addmm(bias, x, weight, alpha=x.shape[0])
+
+    inputs = integers(8, device=device), integers(3, 13, device=device), integers(13, 8, device=device)
+    torch._dynamo.mark_dynamic(inputs[1], 0)
+    assert torch.equal(torch.compile(fn, backend="fx_fuser")(*inputs), fn(*inputs))
