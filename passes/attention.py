@@ -16,7 +16,8 @@ from fx_fuser.passes.aliases import is_unpacking
 from fx_fuser.passes.schemas import named_arguments
 
 _MASKS = ("attn_bias", "attn_mask")
-_HIDDEN = -6e4  # the bias that ATen makes of a false in a float16 mask is below this
+# A bias up to this hides its key. For cuDNN, ATen itself writes a false as -65504.
+_HIDDEN, _HIDDEN_IN_16_BITS = -1e9, -6e4
 
 
 def densify_masks(gm: fx.GraphModule) -> None:
@@ -76,7 +77,8 @@ def _pattern(mask: fx.Node, queries: int, keys: int) -> Literal["open", "causal"
         if not bias.any():
             return "open"
         visible = torch.ones(queries, keys, dtype=torch.bool, device=bias.device).tril()
-        return "causal" if queries == keys and torch.where(visible, bias == 0, bias < _HIDDEN).all() else None
+        hidden = bias <= (_HIDDEN_IN_16_BITS if bias.itemsize == 2 else _HIDDEN)
+        return "causal" if queries == keys and torch.where(visible, bias == 0, hidden).all() else None
 
 
 def _qualified_name(node: fx.Node) -> str:

@@ -54,3 +54,12 @@ def test_exact_math_keeps_the_mask(device):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only CUDA's attention refuses such a mask")
 def test_a_mask_that_repeats_along_the_keys_gets_a_fused_attention(device):
     assert attention_calls(lambda i, j, q: i >= 0, device) == [(False, False)] * 2
+
+
+def test_a_large_score_shows_through_a_finite_bias(device):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=torch.full((8, 8), -65000.0, device=q.device).triu(1))
+
+    q, v = torch.full((1, 1, 8, 8), 100.0, device=device), torch.randn(1, 1, 8, 8, device=device)
+    k = torch.arange(8.0, device=device)[:, None] * q * 3
+    torch.testing.assert_close(torch.compile(fn, backend="fx_fuser")(q, k, v), fn(q, k, v))
