@@ -2,6 +2,7 @@
 
 import struct
 
+import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -46,3 +47,15 @@ def test_a_cat_of_1000_tensors(device):
 def test_a_tensor_of_rank_24(device):
     x = torch.randint(9, [2, 1] * 12, device=device)
     check(lambda x: (x.permute(*reversed(range(24))) * 2).sum(tuple(range(1, 24, 4))), x)
+
+
+@pytest.mark.parametrize("step", [lambda x: x, lambda x: x + 1], ids=["alone", "between ops"])
+@pytest.mark.parametrize("start", [lambda x: x, lambda x: torch.arange(60, device=x.device)], ids=["input", "arange"])
+def test_a_chain_of_reshapes_that_never_simplify(device, start, step):
+    def chain(x):
+        x = start(x).view(6, 10)
+        for _ in range(60):
+            x = step(x.t().reshape(6, 10))
+        return x + 1
+
+    check(chain, torch.randperm(60, device=device))

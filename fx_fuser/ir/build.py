@@ -31,6 +31,8 @@ from fx_fuser.ir.reducers import Reducer
 
 IndexMap = Callable[[Shape], Sequence[Index]]
 
+MAX_REPETITION = 16  # reshapes and transposes in turn can double a map's length at every step
+
 
 class IllFormed(FuserError):
     """An op was given dtypes or shapes that it does not take."""
@@ -110,14 +112,22 @@ def reindex(x: Node, shape: Sequence[Index], index_map: IndexMap) -> Node:
         return constant(x.value if isinstance(x, Constant) else 0, x.dtype, shape)
     index = tuple(0 if extent == 1 else i for i, extent in zip(index, x.shape, strict=True))
     at = dict(zip(axes_of(x.shape), index, strict=True))
-    if isinstance(x, Iota):
+    composes = repetition(x) <= MAX_REPETITION
+    if isinstance(x, Iota) and composes:
         return iota(shape, lambda _: ix.substitute(x.value, at))
-    source, index = (
-        (x.operands[0], tuple(ix.substitute(i, at) for i in x.index)) if isinstance(x, Reindex) else (x, index)
-    )
+    source = x
+    if isinstance(x, Reindex) and composes:
+        source, index = x.operands[0], tuple(ix.substitute(i, at) for i in x.index)
     if shape == source.shape and index == _own_index(shape):
         return source
     return Reindex(shape, x.dtype, (source,), index)
+
+
+def repetition(x: Node) -> float:
+    """How many times a node's formulas name each axis that they use, on average."""
+    formulas = x.index if isinstance(x, Reindex) else (x.value,) if isinstance(x, Iota) else ()
+    axes = {symbol for formula in formulas for symbol in ix.symbols(formula) if not ix.is_size(symbol.expr)}
+    return sum(map(ix.mentions, formulas)) / len(axes) if axes else 1
 
 
 def concat(pieces: Sequence[Node], axis: int) -> Node:

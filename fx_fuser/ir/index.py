@@ -78,6 +78,12 @@ class Expr(Interned):
     def atoms(self) -> tuple[Atom, ...]:
         return tuple(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
 
+    @cached_property
+    def mentions(self) -> int:
+        """How many times it names a position. Substituting for those multiplies its length."""
+        atoms = [atom for monomial, _ in self.terms for atom in monomial if not is_size(atom.expr)]
+        return sum(1 if isinstance(atom, Symbol) else mentions(atom.left) + mentions(atom.right) for atom in atoms)
+
     @property
     def atom(self) -> Atom | None:
         """The atom that this is, if it is no more than that."""
@@ -144,6 +150,10 @@ def terms(x: Index) -> tuple[Term, ...]:
 
 def symbols(x: Index) -> frozenset[Symbol]:
     return x.symbols if isinstance(x, Expr) else frozenset()
+
+
+def mentions(x: Index) -> int:
+    return x.mentions if isinstance(x, Expr) else 0
 
 
 def is_size(x: Index) -> bool:

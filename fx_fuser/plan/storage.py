@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from fx_fuser.ir import index as ix
+from fx_fuser.ir.build import MAX_REPETITION, repetition
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.nodes import (
     Concat,
@@ -28,6 +29,7 @@ _MAX_DEPTH = 160  # compile time grows faster than a kernel's length
 _MAX_SOURCES = 48
 _MAX_INDICES = 5  # a chain of shifts doubles the indices at each link
 _MAX_COPIES = 64
+_MAX_REPETITION = 4 * MAX_REPETITION
 _COSTLY = 12  # instructions
 _LAUNCH_INSTRUCTIONS = 1 << 28  # about what the card executes in the time of a few launches
 
@@ -39,6 +41,7 @@ class _Cone:
     sources: frozenset[Node]
     cost: int
     depth: int
+    repetition: float = 1  # of an axis in the longest index, if nothing simplifies
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,15 +91,19 @@ def _needs_own_loop(node: Node) -> bool:
 def _measure_cones(fusion: Fusion, stored: set[Node]) -> dict[Node, _Cone]:
     """Also stores a value where its cone has outgrown one kernel."""
     cones: dict[Node, _Cone] = {}
+
+    def seen_from_above(operand: Node) -> _Cone:
+        return _Cone(frozenset({operand}), 0, 0) if operand in stored or isinstance(operand, Input) else cones[operand]
+
     for node in fusion.nodes:
-        below = [
-            _Cone(frozenset({operand}), 0, 0) if operand in stored or isinstance(operand, Input) else cones[operand]
-            for operand in dict.fromkeys(node.operands)
-        ]
+        own = repetition(node)
+        if own > 1:
+            stored.update(x for x in node.operands if own * seen_from_above(x).repetition > _MAX_REPETITION)
+        below = list(map(seen_from_above, dict.fromkeys(node.operands)))
         sources = frozenset[Node]().union(*(cone.sources for cone in below))
         cost = min(1000, sum(cone.cost for cone in below) + (node.op.cost if isinstance(node, Elementwise) else 0))
         depth = max((cone.depth for cone in below), default=0) + (not _is_free(node))
-        cones[node] = _Cone(sources, cost, depth)
+        cones[node] = _Cone(sources, cost, depth, own * max((cone.repetition for cone in below), default=1))
         if not _is_free(node) and (depth > _MAX_DEPTH or len(sources) > _MAX_SOURCES):
             stored.add(node)
     return cones
