@@ -33,27 +33,11 @@ _STOCK = (
     aten.rot90,
 )
 
-_LIBRARY_NAMES = frozenset(
-    {"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "matmul", "linear", "_addmm_activation"}
-)
-_LIBRARY_FAMILIES = ("_mm", "convolution", "conv_", "conv1d", "conv2d", "conv3d", "attention")
-_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
-
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     """The table to hand to AOTAutograd or `make_fx`."""
     scatters = {op: partial(_scatter_into_copy, op) for op in (aten.slice_scatter.default, aten.select_scatter.default)}
     return {**get_decompositions(_STOCK), **_COMPOUND, **scatters}  # type: ignore[dict-item]
-
-
-def is_library_call(target: object) -> bool:
-    """Whether the op is a matmul, a convolution, an attention or a collective, which nobody expects to be fused."""
-    if not isinstance(target, OpOverload):
-        return getattr(target, "__name__", "") in ("flex_attention", "flex_attention_backward")
-    name = target.overloadpacket.__name__
-    if target.namespace == "aten":
-        return name in _LIBRARY_NAMES or any(family in name for family in _LIBRARY_FAMILIES)
-    return target.namespace in _COLLECTIVE_NAMESPACES
 
 
 def is_inside_compound(node: fx.Node) -> bool:

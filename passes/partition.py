@@ -221,12 +221,12 @@ class _Partitioner:
             if is_alias(node) or not isinstance(node.meta["val"], torch.Tensor):
                 continue
             later = [reader for reader in readers(node) if reader not in self.computed and reader not in self.available]
-            if node in wanted or node.target is COPY or (later and not self._is_cheap(node, later)):
+            if node in wanted or node.target is COPY or (later and not self._is_better_redone(node, later)):
                 outputs.append(node)
                 self._make_available(node)
         return Segment(tuple(nodes), tuple(outputs)) if outputs else None
 
-    def _is_cheap(self, node: fx.Node, later: list[fx.Node]) -> bool:
+    def _is_better_redone(self, node: fx.Node, later: list[fx.Node]) -> bool:
         """Whether computing a value again beats writing it and reading it back."""
         count, sources, seen, pending = _count(node), 0.0, {node}, [node]
         is_broadcast = any(_count(reader) > count for reader in later)

@@ -7,7 +7,7 @@ from torch import fx
 
 from fx_fuser.internals import tree_leaves
 from fx_fuser.passes.aliases import is_alias, is_unpacking, readers, written_by
-from fx_fuser.passes.decompose import is_library_call
+from fx_fuser.passes.library import is_library_call
 from fx_fuser.pipeline import FusedGraph, FusedSegment, op_name
 from fx_fuser.plan.scalars import Buffer
 from fx_fuser.report.launches import Served, bytes_moved, cuts_within, origins

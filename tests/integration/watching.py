@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from fx_fuser.backend import compile_module
 from fx_fuser.options import Options
-from fx_fuser.passes.decompose import is_library_call
+from fx_fuser.passes.library import is_library_call
 from fx_fuser.pipeline import FusedSegment
 from fx_fuser.report.describe import computes
 

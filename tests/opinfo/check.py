@@ -7,7 +7,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fx_fuser.passes.decompose import is_library_call
+from fx_fuser.passes.library import is_library_call
 from tests.integration.watching import Watch, tensors
 from tests.opinfo import judge
 from tests.opinfo.exclusions import NOT_COMPARED, NOT_RUN

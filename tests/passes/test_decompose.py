@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch._functorch import partitioners
 
 from fx_fuser.passes.convert import rule_targets
-from fx_fuser.passes.decompose import decompositions, is_library_call
+from fx_fuser.passes.decompose import decompositions
+from fx_fuser.passes.library import is_library_call
 from tests.passes.converting import Evaluated, assert_like_eager, observe
 
 aten = torch.ops.aten

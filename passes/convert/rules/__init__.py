@@ -1,5 +1,9 @@
 """What each ATen op means in the IR, one family to a file. To add a family, write its file and name it here."""
 
+from typing import Any
+
+from fx_fuser.internals import is_mutating
+from fx_fuser.passes.convert.registry import RULES
 from fx_fuser.passes.convert.rules import (  # noqa: F401
     activations,
     arithmetic,
@@ -18,3 +22,10 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
 )
 
 pointwise.register_remaining_rows()
+
+_CHEAP = {family.__name__ for family in (activations, arithmetic, casts, creation, movement, pointwise, random, views)}
+
+
+def is_cheap(target: Any) -> bool:
+    """Whether the op is of a family whose rules spend a few instructions on each element, and read nothing twice."""
+    return target in RULES and RULES[target].__module__ in _CHEAP and not is_mutating(target)
