@@ -52,12 +52,14 @@ def _scatter_into_copy(op: OpOverload, base: Tensor, *args: Any, **kwargs: Any) 
     return op(base.clone(), *args, **kwargs) if is_expanded and not _is_empty(base) else NotImplemented
 
 
-def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+def _softmax(x: Tensor, dim: int, half_to_float: bool, take_log: bool = False) -> Any:
     if not torch.is_grad_enabled() or x.dim() == 0 or _is_empty(x):
         return NotImplemented
     wide = _widen(x)
     shifted = wide - wide.amax(dim, keepdim=True)
-    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    weights = shifted.exp()
+    norm = weights.sum(dim, keepdim=True)
+    result = shifted - norm.log() if take_log else weights / norm
     return result.to(wide.dtype if half_to_float else x.dtype).contiguous()
 
 
@@ -185,7 +187,8 @@ def _statistics_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
 
 
 _COMPOUND: dict[OpOverload, Callable[..., Any]] = {
-    aten._log_softmax.default: _log_softmax,
+    aten._softmax.default: _softmax,
+    aten._log_softmax.default: partial(_softmax, take_log=True),
     aten.native_layer_norm.default: _layer_norm,
     aten._fused_rms_norm.default: _rms_norm,
     aten.native_group_norm.default: _group_norm,

@@ -136,6 +136,6 @@ def test_an_index_out_of_range_fails(fn, bad, device):
 )
 def test_what_may_be_approximate(dtype, exact_math, expected, device):
     compiler = Evaluated(device, exact_math)
-    compiler.compile(lambda x: (F.gelu(x).softmax(0), x.exp()))(torch.randn(8, dtype=dtype, device=device))
+    compiler.through_dynamo(lambda x: (F.gelu(x).softmax(0), x.exp()))(torch.randn(8, dtype=dtype, device=device))
     assert {name for name in compiler.op_names() if name.startswith("fast_")} == expected
     assert "exp" in compiler.op_names()

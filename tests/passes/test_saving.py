@@ -64,6 +64,12 @@ def test_cross_entropy_saves_only_the_narrow_logits(device):
     assert [t.data_ptr() for t in saved] == [logits.data_ptr()]
 
 
+def test_a_wide_softmax_saves_only_the_narrow_scores(device):
+    (scores,) = tensors(device, (16, 100), dtype=torch.bfloat16)
+    _, saved = large_saved(lambda x: x.softmax(-1, dtype=torch.float32).to(x.dtype), scores)
+    assert [t.data_ptr() for t in saved] == [scores.data_ptr()]
+
+
 def test_dropout_add_and_layer_norm_save_one_narrow_activation(device):
     def function(x, skip, bias, weight):
         return F.layer_norm(F.dropout(x + bias, 0.1) + skip, (64,), weight)

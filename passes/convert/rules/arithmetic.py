@@ -3,6 +3,7 @@
 import torch
 
 from fx_fuser.internals import dynamo_fma
+from fx_fuser.ir import compound
 from fx_fuser.ir.build import require
 from fx_fuser.ir.compound import inverse
 from fx_fuser.ir.dtypes import is_narrow_float
@@ -44,6 +45,8 @@ def div(call: Call, a: Scalar, b: Scalar, rounding_mode: str | None = None) -> V
         in_double = rounding_mode is None and (not isinstance(b, Value) or b.dtype == torch.float64)
         reciprocal = inverse(b, torch.float64) if in_double else apply("reciprocal", lift(b, call.opmath))
         quotient = precise(a, call.dtype) * reciprocal.to(call.opmath)
+    elif call.inside_compound:
+        quotient = compound.divide(rounded(a, call.dtype), rounded(b, call.dtype), call.exact_math)
     else:
         quotient = rounded(a, call.dtype) / rounded(b, call.dtype)
     if rounding_mode is None:
