@@ -88,6 +88,8 @@ class Problem:
     def _lanes(self, access: Access, axis: Symbol) -> int:
         """As many as fill one store, or two loads. More would leave gaps between neighbouring threads."""
         stride = steps(access, self.facts)[axis]
+        if stride == 1 and isinstance(access, Store) and access.combine:
+            return 1  # atomics go one at a time, and only those of neighbouring threads share a sector
         interleaved = stride if 1 < stride <= _MAX_LANES else 1
         spacing = interleaved if isinstance(access, Store) else max(1, interleaved / 2)
         return min(_MAX_LANES, power_of_two_at_most(int(VECTOR_BYTES / (access.dtype.itemsize * spacing))))

@@ -36,6 +36,14 @@ def accumulate(base: Value, updates: Value, coordinates: Sequence[Value], reduce
     return scatter(base.to(wide), updates.to(wide), coordinates, reducer)
 
 
+def _add_into(base: Value, updates: Value, coordinates: Sequence[Value]) -> Value:
+    """Eager's `index_add` rounds after each atomic add too, and a few updates are not worth widening all the base."""
+    is_sparse = ix.at_most(ix.product(updates.shape), ix.product(base.shape))
+    if is_sparse and base.dtype in (torch.float16, torch.bfloat16):
+        return scatter(base, updates.to(base.dtype), coordinates, SUM)
+    return accumulate(base, updates, coordinates)
+
+
 def _overwrite(call: Call, base: Value, updates: Value, coordinates: Sequence[Value], axes: Iterable[int]) -> Value:
     """A replacing scatter. Updates with the same coordinates along `axes` are rivals, and any of them may win.
 
@@ -149,7 +157,7 @@ def _index_put(
 def _index_add(call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Scalar) -> Value:
     x = at_least_1d(x)
     updates = source if alpha == 1 else (source.widen() * rounded(alpha, x.dtype)).to(x.dtype)
-    return accumulate(x, updates, _rows(x, dim, index)[1])
+    return _add_into(x, updates, _rows(x, dim, index)[1])
 
 
 @rule(aten.index_copy)

@@ -45,6 +45,11 @@ def _slice_scatter(
     first, source = slice_start(start, extent), source.to(base.dtype).expand(resized(base.shape, axis, length))
     if not ix.at_most(1, length):
         first = ix.minimum(first, extent)
+    if step != 1 and isinstance(step, int) and extent == length * step and ix.at_most(first, step - 1):
+        # One element of every group is replaced, so the groups can be an axis of their own.
+        before, after = base.shape[:axis], base.shape[axis + 1 :]
+        groups, source = base.reshape((*before, length, step, *after)), source.reshape((*before, length, 1, *after))
+        return _slice_scatter(call, groups, source, axis + 1, first, None, 1).reshape(base.shape)
     if step != 1:
         source = _interleave(source, base, axis, first, step)
     stop = first + source.shape[axis]
