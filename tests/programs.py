@@ -68,6 +68,16 @@ def norm_backward(grad, x, rstd):
     return grad_x.to(x.dtype), (grad * normal).sum(0)
 
 
+def adaptive_norm_backward(grad, x, rstd):
+    grad, normal = grad.float(), x.float() * rstd
+    grad_x = (grad - normal * (grad * normal).mean(-1, keepdim=True)) * rstd
+    return grad_x.to(x.dtype), (grad * normal).sum(1), grad.sum(1)
+
+
+def soft_cross_entropy(logits, teacher):
+    return (logits.float().log_softmax(-1) * teacher.float().softmax(-1)).sum()
+
+
 def maxima(x):
     negative = -x.abs() - 1
     return negative.amax(0), negative.amax(1)
@@ -75,3 +85,7 @@ def maxima(x):
 
 def running_total(x):
     return x.cumsum(-1)
+
+
+def running_mean(x):
+    return x.cumsum(1) / torch.arange(1, x.shape[1] + 1, device=x.device)[:, None]

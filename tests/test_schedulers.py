@@ -25,11 +25,14 @@ CASES = [
     ("normalization", programs.layer_norm, [(35, 96), (96,), (96,)]),
     ("normalization", programs.softmax, [(13, 197)]),
     ("normalization", programs.softmax, [(3, 70001)]),
+    ("normalization", programs.soft_cross_entropy, [(19, 1000), (19, 1000)]),
     ("normalization", programs.column_softmax, [(50, 264)]),
     ("inner_outer", programs.norm_backward, [(67, 1048), (67, 1048), (67, 1)]),
+    ("inner_outer", programs.adaptive_norm_backward, [(3, 67, 264), (3, 67, 264), (3, 67, 1)]),
     ("inner_outer", programs.maxima, [(40, 4096)]),
     ("scan", programs.running_total, [(7, 1500)]),
     ("scan", programs.running_total, [(2, 40001)]),
+    ("scan", programs.running_mean, [(3, 70, 40)]),
 ]
 
 
@@ -49,7 +52,7 @@ def check(fn, args, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 @pytest.mark.parametrize(("scheduler", "fn", "shapes"), CASES, ids=lambda x: getattr(x, "__name__", str(x)))
 def test_kernels_match_eager(scheduler, fn, shapes, dtype, device):
-    if fn is programs.running_total and dtype == torch.bfloat16 and device == "cuda":
+    if scheduler == "scan" and dtype == torch.bfloat16 and device == "cuda":
         dtype = torch.float64  # eager's CUDA scan rounds its partial sums to bfloat16
     watch = check(fn, [torch.randn(shape, dtype=dtype, device=device) for shape in shapes], dtype)
     assert watch.launches[0].bodies[0].schedule.scheduler == scheduler
@@ -85,6 +88,8 @@ def test_gathers_and_scatters(device):
     table, rows = (torch.randint(-9, 9, (count, 24), device=device).float() for count in (11, 50))
     check(programs.embedding_sum, [ids, table, rows], torch.float32)
     check(programs.accumulate, [table, ids, rows], torch.float32)
+    for dtype in (torch.bfloat16, torch.float16):
+        check(programs.accumulate, [table[:, 1:].to(dtype), ids[:9], rows[:9, 1:].to(dtype)], dtype)
 
 
 def test_division_by_a_rows_number_has_eagers_bits(device):

@@ -6,7 +6,7 @@ from heapq import nlargest
 from fx_fuser.ir import index as ix
 from fx_fuser.plan.dataflow import Dataflow
 from fx_fuser.plan.domain import Axes, simplify
-from fx_fuser.plan.part import Part, address_axes
+from fx_fuser.plan.part import Part, address_axes, extent
 from fx_fuser.plan.scalars import Buffer, Load
 from fx_fuser.plan.unify import unify
 
@@ -75,7 +75,7 @@ def _adjacent(flow: Dataflow, first: int, second: int) -> bool:
 
 
 def _merged(first: Part, second: Part, axes: Axes) -> Part | None:
-    if any(part.scatters or part.scanned for part in (first, second)):
+    if first.scatters or second.scatters or second.scanned or (first.scanned and not _finishes(second, first)):
         return None
     if len(first.scalars) + len(second.scalars) > 1.3 * _MAX_SCALARS:  # they may share some, but hardly more
         return None
@@ -85,10 +85,16 @@ def _merged(first: Part, second: Part, axes: Axes) -> Part | None:
     return merged if _has_schedule(merged) else None
 
 
+def _finishes(part: Part, scan: Part) -> bool:
+    """Whether a part is pointwise work on a scan's result, such as rounding it."""
+    is_fed = not set(scan.writes).isdisjoint(part.reads)
+    return is_fed and not part.reductions and extent(part.axes) == extent(scan.axes)
+
+
 def _has_schedule(part: Part) -> bool:
     """Whether one domain can serve: it reduces rows, or rows and columns, and stores at most once per result."""
     everything = frozenset(part.axes)
-    if len(part.reduced) > 2 or (len(part.reduced) == 2 and part.reduced[0] != everything - part.reduced[1]):
+    if len(part.reduced) > 2 or (len(part.reduced) == 2 and part.reduced[0] & part.reduced[1]):
         return False
     levels = {everything, *(everything - over for over in part.reduced)}
     return all(store.axes in levels and store.axes == address_axes(store) for store in part.stores)

@@ -136,7 +136,8 @@ def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, facts: Facts) -> bo
             return True
 
     # Each consumer after the first reads the sources again, or else all read one copy that was written once.
-    consumers = len(indices)
+    # Reductions over the same axes count as one consumer, for they will merge.
+    consumers = len({(root.operands[0].shape, root.axes) if isinstance(root, Reduce) else root for root in indices})
     read_again = (consumers - 1) * sum(min(count, _count(s, facts)) * s.dtype.itemsize for s in cone.sources)
     return read_again > (consumers + 1) * count * node.dtype.itemsize or (consumers - 1) * cone.depth > _MAX_DEPTH
 

@@ -24,6 +24,8 @@ def unify(first: Part, second: Part, axes: Axes) -> Part | None:
         pairing.match(*(flatten([a.expr for a in free], [extent([a]) for a in free]) for free in pairing.free))
     if all(pairing.free) or (any(pairing.free) and not feeds):
         return None
+    if first.scanned and len(ix.symbols(pairing.indices.get(first.scanned, first.scanned.expr))) > 1:
+        return None  # a scan walks one axis
 
     domain = (*pairing.paired, *pairing.free[0], *pairing.free[1])
     first, second = (part.rewrite(domain, pairing.indices) for part in (first, second))

@@ -35,7 +35,7 @@ def accepts(problem: Problem) -> bool:
     """Whether a merged part would run better than its pieces."""
     part, facts = problem.part, problem.facts
     if not part.reduced:
-        return True
+        return not part.scanned or problem.stores_agree()
     if not problem.stores_agree() or (len(part.reduced) == 1 and reduction.is_crowded(problem)):
         return False
     if len(part.reduced) == 1 and _streamed(problem).passes == 1:

@@ -2,7 +2,8 @@
 
 Blocks stride over the rows. A thread keeps its columns' states in registers all the while, and a second launch
 adds up the blocks. Loading the next row ahead into registers took an RMSNorm backward of width 4096 from 135 to 103 us
-on an H200; asking L2 for it instead gave 115.
+on an H200; asking L2 for it instead gave 115. Axes that neither set reduces, such as the batch of an adaptive norm's
+scale, have blocks of their own.
 """
 
 from collections.abc import Iterator
@@ -14,10 +15,12 @@ from fx_fuser.plan.scalars import Accumulate, Scalar, reachable, within_pass
 from fx_fuser.schedule.normalization import row_teams
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling
+from fx_fuser.target import VECTOR_BYTES, WARP
 
 _REGISTER_FILE = 1 << 16
 _SPARE_REGISTERS = 28  # for addresses, row statistics and the values in flight
 _BLOCKS = (128, 256, 512)  # small blocks wait less at their barriers, and use the register file more evenly
+_MAX_ROUNDS = 8
 _MIN_STEPS = 2  # rows for each thread: with fewer, the partial sums outweigh the data
 
 
@@ -25,9 +28,11 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     part = problem.part
     inner, outer = sorted(part.reduced, key=lambda over: problem.order[-1] not in over)
     length = problem.facts.ceiling(extent(inner))
-    if length is None or not _columns_come_last(part, inner, outer):
+    if length is None or problem.order[-1] not in inner or not _columns_come_last(part, inner, outer):
         return
-    cols = problem.vectorized(problem.among(inner))
+    batch, cols = problem.apart_from(inner | outer), problem.vectorized(problem.among(inner))
+    if batch and (cols.vector == 1 or problem.facts.ceiling(extent(batch)) is None):
+        return
     rows = problem.size(outer, 1 << 14)
     carried = sum(len(s.reducer.state) * max(1, s.dtype.itemsize // 4) for s in part.reductions if s.over == outer)
     states, packed = cols.vector * carried, max(1, cols.vector * problem.loaded_bytes // 4)
@@ -41,7 +46,10 @@ def propose(problem: Problem) -> Iterator[Schedule]:
         return max(1, share), share > 0.5 and unroll == 1
 
     # With more states for each column, fewer vectors for each thread leave room for more warps.
-    teams = row_teams(max(1, length // cols.vector), 2 if carried == 1 else 1, max(1, 200 // needed))[:4]
+    # Narrow vectors take more copies to keep as many bytes in flight, as long as a whole warp still shares a row.
+    narrowness = min(VECTOR_BYTES // problem.major[0].dtype.itemsize, length // (2 * WARP)) // cols.vector
+    wanted = (2 if carried == 1 else 1) * max(1, narrowness)
+    teams = row_teams(max(1, length // cols.vector), wanted, max(1, 200 // needed))[:4]
     for threads, unroll in sorted(teams, key=strain):
         for block in _BLOCKS:
             down = max(1, block // threads)
@@ -51,12 +59,20 @@ def propose(problem: Problem) -> Iterator[Schedule]:
             occupancy = max(1, min(_REGISTER_FILE // (_SPARE_REGISTERS + unroll * comfortable), 1024) // size)
             if down > 1 and size * unroll * states * 4 * occupancy > problem.target.shared_bytes * 3 // 4:
                 continue
-            blocks = max(1, min(problem.target.processors * occupancy, rows // (down * _MIN_STEPS)))
+            resident, most = problem.target.processors * occupancy, max(1, rows // (down * _MIN_STEPS))
+            blocks = min(most, _blocks_for_each(problem.size(batch, 1 << 10), resident))
             tilings = (
+                *([Tiling(batch)] if batch else []),
                 Tiling(problem.among(outer), threads=down, blocks=blocks, steps=None),
                 replace(cols, threads=threads, unroll=unroll, blocks=1),
             )
             yield Schedule("inner_outer", tilings, prefetch=True, recompute=True, occupancy=occupancy)
+
+
+def _blocks_for_each(batches: int, resident: int) -> int:
+    """As many as fill the card once, or a few times over if one round would leave much of it idle."""
+    counts = (rounds * resident // batches for rounds in range(1, _MAX_ROUNDS + 1))
+    return next((n for n in counts if n and -n * batches % resident <= n * batches // 8), 1)
 
 
 def _columns_come_last(part: Part, inner: frozenset[Symbol], outer: frozenset[Symbol]) -> bool:

@@ -178,9 +178,14 @@ def _check_rows_and_columns(part: Part, schedule: Schedule) -> None:
     columns, rows = _rows_last(part, schedule)
     _require(not schedule.cluster, "two sets of reductions cannot use a cluster")
     _require(
-        all(tiling.within(rows) or tiling.within(columns) for tiling in schedule.tilings),
+        all(t.within(over) or over.isdisjoint(t.axes) for t in schedule.tilings for over in part.reduced),
         "with two sets of reductions, each tiling must hold axes of one set alone",
     )
+    _require(
+        all(t.within(rows) or t.within(columns) or not t.loops for t in schedule.tilings),
+        "with two sets of reductions, a tiling that is in neither cannot loop",
+    )
+    _require(schedule.tilings[-1].within(rows), "with two sets of reductions, the last tiling must be in one")
     _require(
         all(tiling.block_count == 1 and not tiling.loops for tiling in schedule.tilings if tiling.within(rows)),
         "with two sets of reductions, a row must fit in one step of one block",

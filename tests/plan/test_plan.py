@@ -123,3 +123,44 @@ def test_many_column_reductions_fit_a_small_card():
 def test_a_reduction_of_broadcast_operands_keeps_its_vectors():
     (body,) = bodies_of(program_of(lambda a, b: (a[:, None] - b).square().sum(-1), tensor(8192, 64), tensor(4096, 64)))
     assert body.schedule.tilings[-1].vector == 8
+
+
+def test_a_scan_rounds_its_own_results():
+    (part,) = parts_of(programs.running_total, tensor(4096, 4096))
+    assert part.scanned and [buffer.dtype for buffer in part.writes] == [torch.bfloat16]
+
+
+def test_rows_and_columns_of_each_sample_are_reduced_in_one_pass():
+    grad, x, rstd = tensor(32, 1024, 1152), tensor(32, 1024, 1152), tensor(32, 1024, 1)
+    first, *finishes = parts_of(programs.adaptive_norm_backward, grad, x, rstd)
+    assert len(first.reduced) == 2 and all(buffer.role == "tmp" for part in finishes for buffer in part.reads)
+
+
+def test_a_sum_of_normalized_rows_reads_them_once():
+    first, *finishes = parts_of(programs.soft_cross_entropy, tensor(4096, 32000), tensor(4096, 32000))
+    assert len(first.reads) == 2 and all(buffer.span <= 4096 for part in finishes for buffer in part.reads)
+
+
+def test_a_cheap_value_is_not_stored_for_reductions_that_will_merge():
+    def fn(grad, x):
+        masked = torch.where(x > 0, grad, 0)
+        return masked - masked.mean(0) - x * (masked * x).mean(0)
+
+    parts = parts_of(fn, tensor(1 << 18, 256), tensor(1 << 18, 256))
+    assert max(buffer.span for buffer in temporaries(parts)) < 1 << 18
+
+
+def test_writing_every_other_element_takes_no_branch():
+    def fn(x, even):
+        return x.slice_scatter(even, 1, 0, None, 2)
+
+    (part,) = parts_of(fn, tensor(4096, 512), tensor(4096, 256))
+    assert len(part.stores) == 2 and not part.find(sc.Test) and not part.find(sc.Choose)
+
+
+def test_a_few_rows_are_added_to_a_narrow_table_in_place_by_neighbouring_threads():
+    def fn(table, ids, rows):
+        table.index_add_(0, ids, rows)
+
+    (body,) = bodies_of(program_of(fn, tensor(65536, 512), tensor(4096, dtype=torch.int64), tensor(4096, 512)))
+    assert str(body.part.writes[0]) == "in0" and body.schedule.tilings[-1].vector == 1
