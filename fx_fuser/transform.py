@@ -33,7 +33,7 @@ from fx_fuser.target import VECTOR_BYTES
 _log = logging.getLogger(__name__)
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
-_SETTINGS = (*_PLAIN, tuple)
+_SETTINGS = (*_PLAIN, tuple, list)
 _NEEDS_DATA = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
@@ -101,10 +101,16 @@ class FusedModule(fx.GraphModule):
         type(self).forward = forward  # type: ignore[method-assign]  # each GraphModule has a class of its own
         return code
 
+    def __copy__(self) -> "FusedModule":
+        return self._standing_for(self.original)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "FusedModule":
+        return self._standing_for(copy.deepcopy(self.original, memo))
+
+    def _standing_for(self, original: fx.GraphModule) -> "FusedModule":
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.graph, {}))
-        return FusedModule(copy.deepcopy(self.original, memo), graph, self._constants, self._options)
+        return FusedModule(original, graph, self._constants, self._options)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a fused module holds loaded kernels and cannot be pickled: save its state_dict instead")
@@ -160,13 +166,22 @@ class _Inputs:
 
 
 def _attributes(gm: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The tensors of a module and its children, and their settings, such as `training` or a dropout's `p`."""
+    """The tensors of a module and its children, their settings, such as a dropout's `p`, and their hooks."""
+    yield from _hooks("", nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
     for path, module in gm.named_modules():
         prefix = f"{path}." if path else ""
         yield prefix + "__class__", type(module).__name__ if path else None
+        yield from _hooks(prefix, module._forward_pre_hooks, module._forward_hooks)
         for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
             if isinstance(value, torch.Tensor) or (name[0] != "_" and isinstance(value, _SETTINGS)):
                 yield prefix + name, value
+
+
+def _hooks(prefix: str, *tables: Mapping[int, Callable[..., Any]]) -> Iterator[tuple[str, Any]]:
+    """A hook is no plain value, so no graph stands in for a module that has one. Export's own check has no effect."""
+    for number, hook in (entry for table in tables for entry in table.items()):
+        if getattr(hook, "__module__", None) != _StatefulGraphModule.__module__:
+            yield f"{prefix}hook{number}", hook
 
 
 def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -197,7 +212,7 @@ def _fused_graph(gm: fx.GraphModule, args: tuple[Any, ...], options: Options) ->
     if options.cuda_graphs or _is_transforming():
         raise _NoSingleGraph("CUDA graphs, autocast or a function transform are on")
     if not all(isinstance(x, _SETTINGS) or (torch.is_tensor(x) and _is_ordinary(x)) for x in inputs.values):
-        raise _NoSingleGraph("an input is neither an ordinary tensor nor a plain value")
+        raise _NoSingleGraph("there is a hook, or an input that is neither an ordinary tensor nor a plain value")
     traced, results, structure = _trace(gm, inputs)
     examples = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
     assembled: list[tuple[fx.Graph, dict[str, Any]]] = []

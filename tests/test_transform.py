@@ -221,3 +221,34 @@ def test_each_call_draws_new_random_numbers(device):
     fused = graph_only(fx_fuser.fuse(fx.symbolic_trace(nn.Dropout(0.5)), [x]))
     first, second = fused(x), fused(x)
     assert first.unique().tolist() == [0, 2] and not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("early", [False, True], ids=["added after", "added before"])
+@torch.no_grad()
+def test_a_hook_runs_on_every_call_while_it_is_there(device, early):
+    gm, x, seen = fx.symbolic_trace(Layer().to(device)), torch.randn(4, 16, device=device), []
+    plain = gm(x)
+
+    def add_hook():
+        return gm.linear.register_forward_hook(lambda module, inputs, result: seen.append(result) or -result)
+
+    handle = add_hook() if early else None
+    fused = fx_fuser.fuse(gm, [x])
+    handle = handle or add_hook()
+    results = [fused(x), fused(x), gm(x)]
+    assert_close(results[:2], results[2:] * 2)
+    assert_close(seen[:2], seen[2:] * 2)
+    handle.remove()
+    assert_close(fused(x), plain)
+
+
+def test_a_setting_that_is_a_list_may_change(device):
+    gm, x = fx.symbolic_trace(nn.Sequential(nn.Upsample(size=[4, 4]))), torch.randn(1, 1, 2, 2, device=device)
+    fused = fx_fuser.fuse(gm, [x])
+    gm.get_submodule("0").size[0] = 6
+    assert_close(fused(x), gm(x))
+
+
+def test_a_shallow_copy_takes_any_call(device):
+    gm, x = fx.symbolic_trace(Layer().to(device)), torch.randn(4, 16, device=device)
+    assert_close(copy.copy(fx_fuser.fuse(gm, [x]))(x[:3]), gm(x[:3]))
