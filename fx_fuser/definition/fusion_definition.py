@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from fx_fuser.codegen.assemble import Launch
@@ -20,7 +22,7 @@ from fx_fuser.definition.ops import OPERATIONS
 from fx_fuser.definition.sizes import Sizes
 from fx_fuser.definition.statements import Statement, trace_for
 from fx_fuser.definition.trace import Fused, Host, Trace
-from fx_fuser.ir.build import IllFormed
+from fx_fuser.ir.build import IllFormed, represent
 from fx_fuser.ir.datatype import DataType
 from fx_fuser.ir.printer import format_fusion
 from fx_fuser.ir.value import Value
@@ -68,6 +70,7 @@ class FusionDefinition:
         self._executables: dict[Hashable, Executable] = {}
         self._segments: Segments = {}
         self._last: Executable | None = None
+        self._failure: BaseException | None = None
 
     def __enter__(self) -> Self:
         if self._is_complete:
@@ -75,8 +78,8 @@ class FusionDefinition:
         self._is_open = True
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._is_open, self._is_complete = False, True
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._is_open, self._is_complete, self._failure = False, True, error
 
     def __getattr__(self, name: str) -> Any:
         raise missing(f"FusionDefinition.{name}")
@@ -165,6 +168,8 @@ class FusionDefinition:
                 return x
             case list() | tuple() | range():
                 return [self._plain(path, item) for item in x]
+            case np.generic():
+                return self._plain(path, x.item())
             case int() | float() | str():
                 return next(kind(x) for kind in (int, float, str) if isinstance(x, kind))
         raise DefinitionError(f"fd.{path}: a definition cannot hold a {type(x).__module__}.{type(x).__name__}")
@@ -183,7 +188,16 @@ class FusionDefinition:
                 raise missing(f"execute({name}={value!r})")
         arguments = self._arguments(inputs)
         self._last = executable = self._executable(arguments, device, schedule)
-        return executable(arguments)
+        try:
+            return executable(arguments)
+        except struct.error:
+            self._check_ranges(arguments)
+            raise
+
+    def _check_ranges(self, arguments: list[Any]) -> None:
+        for node, x in zip(self._draft.inputs, arguments, strict=True):
+            if isinstance(x, int) and not node.dtype.is_floating_point and represent(x, node.dtype) != x:
+                raise ArgumentError(f"argument {node.position} is {x}, which {DataType(node.dtype)!r} cannot hold")
 
     def _arguments(self, inputs: Iterable[Any]) -> list[Any]:
         if not self._is_complete:
@@ -191,11 +205,13 @@ class FusionDefinition:
                 raise DefinitionError("a definition can be executed only after its `with` block")
             with self:
                 self.definition()
+        if self._failure:
+            raise DefinitionError(f"the definition was cut short by an error: {self._failure}")
         if isinstance(inputs, torch.Tensor):
             raise ArgumentError("the inputs must be a list, not one tensor")
         if self._takes_vectors:
             inputs = (item for x in inputs for item in (x if isinstance(x, list | tuple) else [x]))
-        arguments = list(inputs)
+        arguments = [x.item() if isinstance(x, np.generic) else x for x in inputs]
         if len(arguments) != len(self._draft.inputs):
             raise ArgumentError(f"the definition takes {len(self._draft.inputs)} arguments, not {len(arguments)}")
         return arguments
@@ -273,13 +289,19 @@ class FusionView:
     def __getattr__(self, name: str) -> Any:
         raise missing(f"fd.fusion.{name}")
 
-    def print_math(self) -> None:
-        print(self._definition.fusion_ir())
+    def print_math(self) -> str:
+        """Like `print_kernel`, it prints the text as `nvfuser` does, and returns it as `nvfuser_direct` does."""
+        print(text := self._definition.fusion_ir())
+        return text
 
-    def print_kernel(self) -> None:
+    def print_kernel(self) -> str:
         """The CUDA of the last call or, before any, for contiguous inputs with 1024 for each size that is open."""
         fd = self._definition
-        print(fd.last_cuda_code() if fd._last else fd.cuda_code_for(fd._example_inputs()))
+        try:
+            print(text := fd.last_cuda_code() if fd._last else fd.cuda_code_for(fd._example_inputs()))
+        except ArgumentError as error:
+            raise DefinitionError("its sizes cannot be guessed: execute it, or use cuda_code_for(inputs)") from error
+        return text
 
 
 def _source(launches: Iterable[Launch], with_library: bool) -> str:

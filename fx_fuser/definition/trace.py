@@ -13,7 +13,7 @@ from fx_fuser.definition.layouts import Order, natural_order, symbolic_strides
 from fx_fuser.definition.sizes import Sizes
 from fx_fuser.ir import build
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.dtypes import dtype_name
+from fx_fuser.ir.dtypes import dtype_name, is_narrow_float
 from fx_fuser.ir.graph import postorder
 from fx_fuser.ir.index import Index, Shape, Symbol
 from fx_fuser.ir.layout import contiguous_strides, dense_strides
@@ -90,7 +90,8 @@ class Trace:
         position = len(self.inputs)
         if self._arguments is not None:
             _check_scalar(position, self._arguments[position], dtype)
-        return Host(self._declare(build.scalar_input(position, dtype)))
+        passed = torch.float64 if is_narrow_float(dtype) else dtype  # so that the kernel rounds it
+        return Host(build.cast(self._declare(build.scalar_input(position, passed)), dtype))
 
     def size_argument(self, position: int) -> Index:
         value = None if self._arguments is None else int(self._arguments[position])

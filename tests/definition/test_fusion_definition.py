@@ -1,5 +1,6 @@
 """Declaring arguments and outputs, executing, looking inside, and being refused."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -121,10 +122,8 @@ def test_without_a_gpu_or_the_emulator_aten_runs_it(monkeypatch):
 
 def test_looking_inside(capsys):
     fd = define(scaled_sum, torch.empty(2, 2), torch.empty(2))
-    fd.fusion.print_math()
-    assert "by=sum, axes=[1]" in capsys.readouterr().out
-    fd.fusion.print_kernel()
-    assert "__global__" in capsys.readouterr().out
+    for show, expected in [(fd.fusion.print_math, "by=sum, axes=[1]"), (fd.fusion.print_kernel, "__global__")]:
+        assert expected in show() and expected in capsys.readouterr().out
     with pytest.raises(DefinitionError, match="has not been executed"):
         fd.last_cuda_code()
 
@@ -204,3 +203,52 @@ def test_what_is_missing_is_named():
     with pytest.raises(MissingFeature, match="profile=True"):
         fd.execute([torch.empty(2)], profile=True)
     assert not hasattr(fd.ops, "topk")
+
+
+@pytest.mark.parametrize("narrow", [DataType.BFloat16, DataType.Half])
+def test_a_narrow_scalar_argument_is_rounded(narrow, device):
+    with FusionDefinition() as fd:
+        scalar = fd.define_scalar(None, narrow)
+        for dtype in (narrow, DataType.Float):
+            fd.add_output(fd.ops.full([1], scalar, dtype))
+    assert [x.item() for x in execute(fd, [0.1])] == [torch.tensor(0.1, dtype=narrow.value).item()] * 2
+
+
+def test_an_index_may_be_a_float_or_have_no_axes(device):
+    def write(fd, x, labels, row):
+        safe = fd.ops.where(fd.ops.ne(labels, -100), labels, fd.define_scalar(0.0, DataType.Float))
+        return [fd.ops.take_along_axis(x, safe, 1), fd.ops.index_select(x, row, 0)]
+
+    x, labels = torch.randn(3, 10, device=device), torch.tensor([[1], [-100], [9]], device=device)
+    results = run(write, x, labels, torch.tensor(2, device=device))
+    torch.testing.assert_close(results, [x.gather(1, labels.clamp(min=0)), x[2:]])
+
+
+def test_an_argument_that_was_written_is_returned_with_its_new_value(device):
+    x = torch.tensor([-1.0, 2.0], device=device)
+    with FusionDefinition() as fd:
+        handle = fd.from_pytorch(x)
+        fd.add_output(fd.ops.relu(handle), handle)
+        fd.add_output(handle)
+    assert fd.execute([x])[0].tolist() == x.tolist() == [0, 2]
+
+
+def test_a_definition_that_failed_never_runs_in_part(device):
+    class Broken(FusionDefinition):
+        def definition(self):
+            x = self.define_tensor([-1])
+            self.add_output(x)
+            self.add_output(self.ops.bitwise_and(x, x))
+
+    fd = Broken()
+    for _ in range(2):
+        with pytest.raises(DefinitionError, match="bitwise_and"):
+            fd.execute([torch.ones(2, device=device)])
+
+
+def test_numpy_numbers_are_numbers_and_one_out_of_range_is_named(device):
+    x = torch.ones(2, 3, dtype=torch.int64, device=device)
+    fd = define(lambda fd, x, n: [fd.ops.reshape(x + n, [np.prod([2, 3])])], x, 0)
+    assert fd.execute([x, np.int64(4)])[0].tolist() == [5] * 6
+    with pytest.raises(ArgumentError, match=r"argument 1 is \d+, which DataType.Int cannot hold"):
+        fd.execute([x, 2**63])

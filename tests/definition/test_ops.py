@@ -144,6 +144,7 @@ GROUPS = {
         (lambda ops, x, y, n, s: ops.var_mean(x, [2], keepdim=True), lambda x, *_: torch.var_mean(x, 2, keepdim=True)),
         (lambda ops, x, y, n, s: ops.welford(x, [0, 2]), lambda x, y, n, s: welford(x)),
         (lambda ops, x, y, n, s: ops.cumsum(x, -1), lambda x, y, n, s: x.cumsum(-1)),
+        (lambda ops, x, y, n, s: ops.cumprod(x, -1), lambda x, y, n, s: x.cumprod(-1)),
     ],
     indices: [
         (lambda ops, x, i, r, v: ops.index_select(x, r, 1), lambda x, i, r, v: x.index_select(1, r)),

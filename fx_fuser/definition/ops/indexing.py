@@ -9,13 +9,28 @@ from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Host, Trace
 from fx_fuser.ir.build import require
 from fx_fuser.ir.index import Shape
+from fx_fuser.ir.nodes import Cast, Constant, Node, Reindex, Where
 from fx_fuser.ir.reducers import SUM
 from fx_fuser.ir.value import Value, apply, gather, positions, resized, scatter, where
 
 
 def _along(axis: int, index: Value, shape: Shape) -> list[Value]:
     """The coordinates that take `index` along one axis, and walk the others."""
+    if index.dtype.is_floating_point and _holds_integers(index.node):
+        index = index.to(torch.int64)
     return [index.expand(shape) if other == axis else positions(shape, other) for other in range(len(shape))]
+
+
+def _holds_integers(node: Node) -> bool:
+    """Whether only promotion made it a float, as when some labels are replaced by 0.0."""
+    match node:
+        case Constant(value=value):
+            return float(value).is_integer()
+        case Where(operands=(_, *choices)):
+            return all(map(_holds_integers, choices))
+        case Cast(bitwise=False, operands=(source,)) | Reindex(operands=(source,)):
+            return _holds_integers(source)
+    return not node.dtype.is_floating_point
 
 
 def _require_inside(trace: Trace, index: Value, x: Value, apart_from: int | None) -> None:
@@ -26,8 +41,8 @@ def _require_inside(trace: Trace, index: Value, x: Value, apart_from: int | None
 
 @operation("ops.index_select")
 def _index_select(trace: Trace, arg: Tensor, index: Tensor, dim: int) -> Value:
-    require(index.rank == 1, f"the index must be a vector, not of shape {list(index.shape)}")
-    axis = axis_of(dim, arg.rank)
+    require(index.rank <= 1, f"the index must be a vector, not of shape {list(index.shape)}")
+    axis, index = axis_of(dim, arg.rank), index.expand(index.shape or (1,))
     return gather(arg, _along(axis, index.place(arg.rank, [axis]), resized(arg.shape, axis, index.shape[0])))
 
 

@@ -61,6 +61,8 @@ def _add_output(
     trace: Trace, output: Operand, alias_input: Tensor | None = None, stride_order: Sequence[int] | None = None
 ) -> None:
     if alias_input is None:
+        if written := next((other for other in trace.outputs if other.into is output.node), None):
+            output = Value(written.value)
         laid_out = Ordered(output.node, order_of(stride_order, output.rank)) if stride_order else output
         trace.outputs.append(Output(output.node, trace.natural_strides(laid_out)))
         return

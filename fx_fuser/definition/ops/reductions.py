@@ -76,7 +76,12 @@ def _welford(trace: Trace, arg: Tensor, dims: Dims) -> tuple[Value, ...]:
     return mean.to(arg.dtype), m2.to(arg.dtype), lift(compound.count(arg, axes), torch.int64).expand(mean.shape)
 
 
-@operation("ops.cumsum")
-def _cumsum(trace: Trace, arg: Tensor, dim: int) -> Value:
-    dtype = _accumulated(arg)
-    return compound.scan(SUM, arg.to(dtype).widen(), axis_of(dim, arg.rank)).to(dtype)
+def _scan(reducer: Reducer) -> None:
+    @operation(f"ops.cum{reducer.name}")
+    def scan(trace: Trace, arg: Tensor, dim: int) -> Value:
+        dtype = _accumulated(arg)
+        return compound.scan(reducer, arg.to(dtype).widen(), axis_of(dim, arg.rank)).to(dtype)
+
+
+for _reducer in (SUM, PROD):
+    _scan(_reducer)
