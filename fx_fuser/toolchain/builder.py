@@ -26,6 +26,7 @@ CompilerName = Literal["auto", "nvcc", "nvrtc"]
 OLDEST_ARCH = 80
 
 _loaded: dict[tuple[int, CompilerName], dict[Kernel, Launcher]] = defaultdict(dict)
+_beyond_nvcc: set[int] = set()  # architectures
 _lock = threading.Lock()  # one build at a time: it takes every core, and sets process-wide variables
 
 
@@ -40,7 +41,7 @@ def build(kernels: Sequence[Kernel], target: Target, compiler: CompilerName = "a
     if not all(kernel in loaded for kernel in kernels):
         with _lock:
             if missing := [kernel for kernel in dict.fromkeys(kernels) if kernel not in loaded]:
-                loaded.update(_load(missing, target, choose(compiler)))
+                loaded.update(_load_with(compiler, missing, target))
     return [loaded[kernel] for kernel in kernels]
 
 
@@ -67,6 +68,21 @@ def choose(name: CompilerName) -> Compiler:
         with suppress(ToolchainError):
             return find_nvrtc()
     return Nvcc(found)
+
+
+def _load_with(name: CompilerName, kernels: list[Kernel], target: Target) -> dict[Kernel, Launcher]:
+    """For "auto", NVRTC takes over from an nvcc that cannot build: one older than the card, or than the host's gcc."""
+    compiler = choose("nvrtc" if name == "auto" and target.arch in _beyond_nvcc else name)
+    try:
+        return _load(kernels, target, compiler)
+    except ToolchainError as failure:
+        if name == "auto" and isinstance(compiler, Nvcc):
+            with suppress(ToolchainError):
+                launchers = _load(kernels, target, find_nvrtc())
+                log.warning("fx_fuser builds with NVRTC from now on, because %s", failure)
+                _beyond_nvcc.add(target.arch)
+                return launchers
+        raise
 
 
 def _load(kernels: list[Kernel], target: Target, compiler: Compiler) -> dict[Kernel, Launcher]:

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,7 +44,7 @@ def run(job: Callable[[Batch], None], batches: Sequence[Batch], workers: int) ->
     start, line = time.monotonic(), ""
     pool = ThreadPoolExecutor(workers, thread_name_prefix="fx_fuser-build")
     try:
-        sizes = {pool.submit(job, batch): len(batch) for batch in batches}
+        sizes = {_submit(pool, job, batch): len(batch) for batch in batches}
         while pending := wait(sizes, timeout=REDRAW_SECONDS).not_done:
             elapsed = time.monotonic() - start
             if elapsed > QUIET_SECONDS and sys.stderr is not None and sys.stderr.isatty():
@@ -57,3 +57,13 @@ def run(job: Callable[[Batch], None], batches: Sequence[Batch], workers: int) ->
         pool.shutdown(cancel_futures=True)
     for future in sizes:
         future.result()
+
+
+def _submit(pool: ThreadPoolExecutor, job: Callable[[Batch], None], batch: Batch) -> Future[None]:
+    try:
+        return pool.submit(job, batch)
+    except RuntimeError:  # the main thread has returned, and a server's other threads go on
+        job(batch)
+        done = Future[None]()
+        done.set_result(None)
+        return done

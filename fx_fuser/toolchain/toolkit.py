@@ -53,7 +53,8 @@ def find_host_compiler() -> Path:
         name = os.environ.get(variable, default)
         found = shutil.which(name)
         if found is None:
-            raise MissingCompilerError(f"the host compiler {name!r} was not found: install g++, or set {variable}")
+            advice = f"install g++, or set {variable} to one program, with no arguments"
+            raise MissingCompilerError(f"the host compiler {name!r} was not found: {advice}")
     return Path(str(found))
 
 

@@ -21,7 +21,7 @@ def workspace() -> Iterator[Path]:
     """A new folder that only this user can enter, removed afterwards. A full disk becomes a `ToolchainError`."""
     try:
         parent = Path(tempfile.gettempdir())
-        if os.statvfs(parent).f_flag & os.ST_NOEXEC:
+        if os.statvfs(parent).f_flag & os.ST_NOEXEC or {*str(parent)} & {*"$:"}:  # ninja reads these as syntax
             parent = cache.prepare()
         folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
         try:

@@ -19,6 +19,7 @@ def kernel(
 def forget():
     """Leave this process knowing no more than a new one."""
     builder._loaded.clear()
+    builder._beyond_nvcc.clear()
 
 
 def require(compiler):

@@ -41,7 +41,7 @@ def test_the_key_holds_all_that_decides_a_library(nvcc, monkeypatch):
     def assert_miss(changed=original, arch=90):
         forget()
         with pytest.raises(ToolchainError, match="compiling again"):
-            build([changed], Target(arch))
+            build([changed], Target(arch), "nvcc")
 
     assert_miss(kernel("a", body="*out = 1;"))
     assert_miss(replace(original, threads=64))
@@ -55,6 +55,15 @@ def test_the_key_holds_all_that_decides_a_library(nvcc, monkeypatch):
     assert build([original], Target())[0](NO_BLOCKS) == 0
     os.utime(nvcc.path, (1, 1))
     assert_miss()
+
+
+def test_nvrtc_takes_over_from_an_nvcc_that_cannot_build(nvcc, caplog):
+    require("nvrtc")
+    nvcc.instead("echo unsupported GNU version; exit 1")
+    assert build([kernel("a")], Target())[0].image.startswith(b"\x7fELF")
+    runs = nvcc.runs()
+    assert build([kernel("b")], Target())[0].image.startswith(b"\x7fELF")
+    assert nvcc.runs() == runs and caplog.text.count("unsupported GNU version") == 1
 
 
 def test_nvrtc_has_a_warm_start_too(caplog):

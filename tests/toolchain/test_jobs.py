@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from fx_fuser.toolchain import jobs
+from tests.integration.watching import run_python
 from tests.toolchain.samples import kernel
 
 
@@ -43,3 +44,19 @@ def test_progress_shows_only_on_a_terminal(terminal, monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: asked.set() or terminal)
     jobs.run(lambda batch: asked.wait(timeout=60), [[kernel("a"), kernel("b")]], workers=1)
     assert ("built 0 of 2 kernels" in capsys.readouterr().err) == terminal
+
+
+LATE = """
+import threading
+from fx_fuser.toolchain import jobs
+
+def serve():
+    threading.main_thread().join()
+    jobs.run(print, [["built"]], 2)
+
+threading.Thread(target=serve).start()
+"""
+
+
+def test_a_thread_can_build_after_the_main_one_has_returned():
+    assert "built" in run_python("-c", LATE).stdout
