@@ -3,9 +3,10 @@
 Notes are taken at run time, because compiling does not tell how often a graph runs, or which variant serves a call.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from fx_fuser.report.describe import describe
 from fx_fuser.report.isolation import compiled_aside, graph_break_of
 from fx_fuser.report.launches import Served, served
 from fx_fuser.report.steps import Fallback, GraphRun
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +113,7 @@ def _run_backward(results: Any, first_node: int) -> None:
     def is_ours(node: Any) -> bool:
         return not hasattr(node, "variable") and autograd_number(node) >= first_node
 
-    roots = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor) and x.grad_fn and is_ours(x.grad_fn)]
+    roots = [x for x in _tensors(results) if x.grad_fn and is_ours(x.grad_fn)]
     pending: list[Any] = [root.grad_fn for root in roots]
     seen, ends = set(pending), {}
     while pending:
@@ -120,7 +123,17 @@ def _run_backward(results: Any, first_node: int) -> None:
             elif node is not None and node not in seen:
                 seen.add(node)
                 pending.append(node)
-    if ends:
+    if any(node.name() == "CheckpointFunctionBackward" for node in seen):
+        _log.warning("the report has no backward, because a reentrant checkpoint cannot run one without changing .grad")
+    elif ends:
         has_history = any(not hasattr(node, "variable") for node, _ in ends)
         seeds = [torch.ones_like(root) for root in roots]
         torch.autograd.grad(roots, list(ends.values()), seeds, retain_graph=has_history, allow_unused=True)
+
+
+def _tensors(results: Any) -> Iterator[torch.Tensor]:
+    for leaf in tree_leaves(results):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif is_dataclass(leaf) and not isinstance(leaf, type):
+            yield from _tensors([getattr(leaf, member.name, None) for member in fields(leaf)])

@@ -1,9 +1,11 @@
+import dataclasses
 import runpy
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch.utils.checkpoint import checkpoint
 
 import fx_fuser
 from fx_fuser.runtime import segment
@@ -158,3 +160,18 @@ def test_cpu_tensors_without_the_emulator_are_a_fallback(monkeypatch):
 def test_what_is_not_callable_is_refused():
     with pytest.raises(TypeError, match="got a Tensor"):
         fx_fuser.explain(torch.ones(1))
+
+
+def test_a_result_inside_a_dataclass_gets_its_backward(device):
+    @dataclasses.dataclass
+    class Result:
+        value: torch.Tensor
+
+    report = fx_fuser.explain(lambda x: Result(x.sin()), torch.randn(4, device=device, requires_grad=True))
+    assert [graph.role for graph in report.graphs] == ["forward", "backward"]
+
+
+def test_a_reentrant_checkpoint_leaves_the_forward_to_report(device, caplog):
+    x = torch.randn(4, device=device, requires_grad=True)
+    report = fx_fuser.explain(lambda x: checkpoint(broken, x.sin(), use_reentrant=True).cos(), x)
+    assert report.kernels and x.grad is None and "the report has no backward" in caplog.text
