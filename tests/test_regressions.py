@@ -60,3 +60,11 @@ def test_a_peeled_head_that_is_a_sum():
 def test_refining_keeps_a_schedule_for_rows_and_columns():
     inputs = [tensor("x0", 24, 31, 3), tensor("x1", 31), tensor("x2", 31)]
     agrees(inputs, "v0 = F.batch_norm(x0, None, None, x1, x2, training=True).sum(1)")
+
+
+def test_a_pooling_window_that_holds_only_padding(device):
+    def pool(x):
+        return torch.nn.functional.max_pool2d(x, 2, 1, 1, 3)
+
+    x = torch.randn(1, 1, 2, 2, device=device)
+    assert torch.equal(torch.compile(pool, backend="fx_fuser")(x), pool(x))

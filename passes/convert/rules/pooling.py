@@ -123,10 +123,13 @@ def _slidings(
 ) -> list[Sliding]:
     """ATen lets one number stand for all axes, and no stride for that of the kernel."""
     options = (list(option) * (count // len(option)) for option in (kernel, stride or kernel, padding, gaps))
-    return [
+    slidings = [
         Sliding(extent, results, width, step, margin, static(gap, "dilation"))
         for extent, results, width, step, margin, gap in zip(x[-count:], y[-count:], *options, strict=True)
     ]
+    hits = all(s.dilation == 1 or s.padding == 0 or ix.at_most(s.dilation, s.extent) for s in slidings)
+    require(hits, "a window may step over the whole input")
+    return slidings
 
 
 def _adaptives(count: int, source: Shape, results: Shape) -> Windows:
