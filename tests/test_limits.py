@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fx_fuser import FusionDefinition
 from fx_fuser.options import Options
 from fx_fuser.pipeline import FusedSegment, fuse_graph
 
@@ -59,3 +60,10 @@ def test_a_chain_of_reshapes_that_never_simplify(device, start, step):
         return x + 1
 
     check(chain, torch.randperm(60, device=device))
+
+
+def test_a_definition_that_joins_1000_tensors_of_open_sizes():
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.cat([fd.define_tensor([-1, -1]) for _ in range(1000)], 0))
+    launches = fd.launches_for([torch.empty(2 + piece % 5, 8, device="meta") for piece in range(1000)])
+    assert sum(len(launch.bodies) for launch in launches) == 1000

@@ -17,7 +17,13 @@ def index_type(part: Part, facts: Facts) -> str:
     """`int` wherever no index, and no step on the way to one, can overflow it."""
     magnitudes: list[Index | None] = [extent(part.axes), *(check.extent for check in part.find(Checked))]
     magnitudes += [size for scalar in part.find(Indexed) for size in _magnitudes(scalar.index)]
-    fits = all(size is not None and facts.at_most(size, _NARROW_LIMIT) for size in dict.fromkeys(magnitudes))
+    spans = [buffer.span for buffer in part.writes if facts.hint(buffer.span) <= _NARROW_LIMIT]
+
+    def is_narrow(size: Index) -> bool:
+        """One condition on a buffer serves all the parts that write into it, however many pieces a concat has."""
+        return facts.at_most(next((span for span in spans if ix.at_most(size, span)), size), _NARROW_LIMIT)
+
+    fits = all(size is not None and is_narrow(size) for size in dict.fromkeys(magnitudes))
     return "int" if fits else "i64"
 
 

@@ -57,6 +57,8 @@ class Facts:
         return bound
 
     def _require(self, condition: Index) -> None:
-        if not any(ix.at_most(known, condition) for known in (0, *self.conditions)):
-            self.conditions[:] = [known for known in self.conditions if not ix.at_most(condition, known)]
+        related = [known for known in self.conditions if ix.symbols(known) == ix.symbols(condition)]
+        if not any(ix.at_most(known, condition) for known in (0, *related)):
+            for weaker in (known for known in related if ix.at_most(condition, known)):
+                self.conditions.remove(weaker)
             self.conditions.append(condition)

@@ -241,15 +241,18 @@ def evaluate(x: Index, values: Mapping[Symbol, Any]) -> Any:
 @_memoized
 def bounds(x: Index) -> tuple[Index, Index] | None:
     """The least and the greatest value that `x` can take, in terms of sizes alone."""
-    low: Index = 0
-    high: Index = 0
+    if is_size(x):
+        return x, x
+    lows: list[Term] = []
+    highs: list[Term] = []
     for monomial, factor in terms(x):
         ranges = [ends for ends in map(_atom_bounds, monomial) if ends is not None]
         if len(ranges) < len(monomial) or not _monotonic(ranges):
             return None
         least, greatest = (factor * product(ends[side] for ends in ranges) for side in (0, 1))
-        low, high = (low + least, high + greatest) if factor > 0 else (low + greatest, high + least)
-    return low, high
+        lows += terms(least if factor > 0 else greatest)
+        highs += terms(greatest if factor > 0 else least)
+    return _collect(lows), _collect(highs)
 
 
 def _monotonic(ranges: list[tuple[Index, Index]]) -> bool:

@@ -16,6 +16,7 @@ from fx_fuser.target import Target
 
 _SPECIALIZED = 3  # after this many variants, the next serves all sizes
 _MULTIPLES = (8, 4)  # of a width or stride, worth a variant because they keep the vectors
+_MANY_SIZES = 64  # planning a concat is quadratic in its symbols, so more than these start as constants, like widths
 _ROUND_WIDTH = 64  # a multiple of this is likely a model's own, and no sequence length
 
 Forms = Mapping[Symbol, Index]  # each of a fusion's symbols: a constant, or a multiple of one of a program's own
@@ -89,7 +90,7 @@ def _forms_after(earlier: Sequence[Variant], fusion: Fusion, sizes: Mapping[Symb
     forms: dict[Symbol, Index] = {}
     for symbol, value in sizes.items():
         values = [value, *(variant.seen[symbol] for variant in earlier)]
-        if symbol in widths and len(set(values)) == 1:
+        if (symbol in widths or len(sizes) > _MANY_SIZES) and len(set(values)) == 1:
             forms[symbol] = value
         else:
             # A general variant keeps a factor only if every size so far has had it.
