@@ -78,6 +78,10 @@ def soft_cross_entropy(logits, teacher):
     return (logits.float().log_softmax(-1) * teacher.float().softmax(-1)).sum()
 
 
+def columns_and_total(x):
+    return x.sum(0), x.amax(), x.square().sum()
+
+
 def maxima(x):
     negative = -x.abs() - 1
     return negative.amax(0), negative.amax(1)

@@ -20,6 +20,7 @@ CASES = [
     ("reduction", programs.squared_error, [(301, 1001), (301, 1001)]),
     ("reduction", programs.column_sums, [(9000, 72)]),
     ("reduction", programs.column_sums, [(130, 1001)]),
+    ("reduction", programs.columns_and_total, [(300, 72)]),
     ("reduction", programs.best, [(5, 50257)]),
     ("normalization", programs.rms_norm, [(9, 4096), (4096,)]),
     ("normalization", programs.layer_norm, [(35, 96), (96,), (96,)]),

@@ -8,14 +8,11 @@ import torch
 
 from fx_fuser.ir import build
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.graph import postorder
 from fx_fuser.ir.index import Index
-from fx_fuser.ir.nodes import Reduce
 from fx_fuser.ir.ops import Kind
 from fx_fuser.ir.reducers import MAX, SUM, WELFORD, Reducer
 from fx_fuser.ir.value import Term, Value, apply, lift, positions, where
 
-_SHORT_ROW = 64
 _SCAN_CHUNK = 2048
 _LONG_SCAN = 1 << 15
 _SCAN_SHAPE = 1024  # how many times longer than they are many the rows must be
@@ -48,16 +45,7 @@ def inverse(n: Term, dtype: torch.dtype) -> Value:
 
 
 def total(x: Value, axes: Sequence[int]) -> Value:
-    """A sum of normalized rows goes row by row, so that it can join the kernel that holds each row."""
-    if len(axes) > 1 and x.rank - 1 in axes and _has_normalized_rows(x):
-        x = x.reduce(SUM, [x.rank - 1])
     return x.reduce(SUM, axes) if axes else x
-
-
-def _has_normalized_rows(x: Value) -> bool:
-    cone = postorder([x.node], lambda node: () if isinstance(node, Reduce) else node.operands)
-    reductions = ((node.operands[0].shape, node.axes) for node in cone if isinstance(node, Reduce))
-    return not ix.at_most(x.shape[-1], _SHORT_ROW) and (x.shape, (x.rank - 1,)) in reductions
 
 
 def mean(x: Value, axes: Sequence[int]) -> Value:

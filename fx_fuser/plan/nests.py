@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from itertools import count
 
+from fx_fuser.ir import build, nodes
 from fx_fuser.ir import index as ix
-from fx_fuser.ir import nodes
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Shape, Symbol
 from fx_fuser.ir.layout import contiguous_strides, dense_strides, span
@@ -15,7 +15,7 @@ from fx_fuser.plan.inline import Home, Inliner, checked
 from fx_fuser.plan.order import memory_order
 from fx_fuser.plan.part import Part
 from fx_fuser.plan.scalars import Buffer, Scalar
-from fx_fuser.plan.storage import WIDE_CONCAT, reduced_count, stored_nodes
+from fx_fuser.plan.storage import WIDE_CONCAT, first_stages, reduced_count, stored_nodes
 
 
 class Nests:
@@ -37,7 +37,7 @@ class Nests:
         targets: dict[Node, list[Home]] = {}
         for number, output in enumerate(fusion.outputs):
             targets.setdefault(output.value, []).append(self._home_of(number, output))
-        stored = stored_nodes(fusion, facts)
+        stored, self._first_stages = stored_nodes(fusion, facts), first_stages(fusion, facts)
         for node in fusion.nodes:
             homes = targets.get(node, [])
             if 0 in node.shape:
@@ -68,6 +68,9 @@ class Nests:
         if isinstance(node, nodes.Concat) and len(node.operands) > WIDE_CONCAT:
             return self._pieces(node, home or self._temporary(node, contiguous_strides(node.shape)))
         inliner = Inliner(self._homes)
+        if isinstance(node, nodes.Reduce) and node in self._first_stages:
+            inliner.computed[node] = None
+            node = self._second_stage(node, self._first_stages[node])
         axes, index = self._axes.over(node.shape)
         if isinstance(node, nodes.Reduce) and reduced_count(node) not in (0, 1):
             reduced, _ = self._axes.over([node.operands[0].shape[axis] for axis in node.axes])
@@ -82,6 +85,15 @@ class Nests:
         home = home or self._temporary(node, self._strides_like_sources(node.shape, index, axes, value))
         self._add(axes, sc.store(home.buffer, home.offset(index), value), inliner)
         return home
+
+    def _second_stage(self, node: nodes.Reduce, first_axes: Sequence[int]) -> Node:
+        """Store the reduction over some of the axes, and return what is left to do."""
+        (source,) = node.operands
+        partial = build.reduce(node.reducer, source, first_axes)
+        if partial not in self._homes:
+            self._homes[partial] = self._compute(partial, None)
+        left = [axis for axis in range(len(source.shape)) if axis not in first_axes]
+        return build.reduce(node.reducer, partial, [place for place, axis in enumerate(left) if axis in node.axes])
 
     def _strides_like_sources(self, shape: Shape, index: Shape, axes: Sequence[Symbol], value: Scalar) -> Shape:
         loads = [scalar for scalar in sc.reachable([value]) if isinstance(scalar, sc.Load)]

@@ -29,6 +29,7 @@ _MAX_DEPTH = 160  # compile time grows faster than a kernel's length
 _MAX_SOURCES = 48
 _MAX_INDICES = 5  # a chain of shifts doubles the indices at each link
 _MAX_COPIES = 64
+_LEAST_STAGE = 128  # elements for each partial result, which makes its traffic negligible
 _MAX_REPETITION = 4 * MAX_REPETITION
 _COSTLY = 12  # instructions
 _LAUNCH_INSTRUCTIONS = 1 << 28  # about what the card executes in the time of a few launches
@@ -75,6 +76,25 @@ def stored_nodes(fusion: Fusion, facts: Facts) -> set[Node]:
         for operand in node.operands:
             uses[operand] |= {_through(node, use, routes, facts) for use in own}
     return stored
+
+
+def first_stages(fusion: Fusion, facts: Facts) -> dict[Node, tuple[int, ...]]:
+    """The reductions to take in two stages, each with the axes of its first.
+
+    Those are the axes of another reduction of the same shape, which the first stage can then share a pass with.
+    """
+    reductions = [node for node in fusion.nodes if isinstance(node, Reduce)]
+    long: dict[ix.Shape, dict[tuple[int, ...], None]] = defaultdict(dict)
+    for node in reductions:
+        if facts.hint(reduced_count(node)) >= _LEAST_STAGE:
+            long[node.operands[0].shape][node.axes] = None
+    stages: dict[Node, tuple[int, ...]] = {}
+    for node in (node for node in reductions if node.reducer.combine and reduced_count(node) != 0):
+        shape = node.operands[0].shape
+        for axes in long[shape]:
+            if set(axes) < set(node.axes) and any(shape[axis] != 1 for axis in node.axes if axis not in axes):
+                stages.setdefault(node, axes)
+    return stages
 
 
 def _is_free(node: Node) -> bool:

@@ -20,7 +20,7 @@ def unify(first: Part, second: Part, axes: Axes) -> Part | None:
     for a, b in _shared_accesses(first, second):
         pairing.match(a, b)
     feeds = not set(first.writes).isdisjoint(second.reads)
-    if feeds:
+    if feeds or (pairing.paired and extent(pairing.free[0]) == extent(pairing.free[1])):
         pairing.match(*(flatten([a.expr for a in free], [extent([a]) for a in free]) for free in pairing.free))
     if all(pairing.free) or (any(pairing.free) and not feeds):
         return None

@@ -164,3 +164,17 @@ def test_a_few_rows_are_added_to_a_narrow_table_in_place_by_neighbouring_threads
 
     (body,) = bodies_of(program_of(fn, tensor(65536, 512), tensor(4096, dtype=torch.int64), tensor(4096, 512)))
     assert str(body.part.writes[0]) == "in0" and body.schedule.tilings[-1].vector == 1
+
+
+def test_a_total_shares_the_pass_of_the_column_sums():
+    first, *rest = parts_of(lambda g, x: (g.sum(0), (g * x).sum()), tensor(16384, 4096), tensor(16384, 4096))
+    assert len(first.reductions) == 2 and all(buffer.role == "tmp" for part in rest for buffer in part.reads)
+
+
+def test_a_stack_is_summed_as_it_is_written():
+    def fn(*heads):
+        stacked = torch.stack([x.transpose(1, 2) for x in heads], 2).flatten(2)
+        return stacked, stacked.sum((0, 1))
+
+    first, *rest = parts_of(fn, *(tensor(32, 16, 512, 64) for _ in range(3)))
+    assert len(first.reads) == 3 and all(buffer.role == "tmp" for part in rest for buffer in part.reads)

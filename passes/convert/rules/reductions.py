@@ -22,11 +22,6 @@ def fold(reducer: Reducer, call: Call, x: Value, dims: Dims = None, keepdim: boo
     return x.reduce(reducer, axes_of(dims, x.rank)) if x.rank else x
 
 
-@rule(aten.sum)
-def _sum(call: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return compound.total(rounded(x, call.dtype), axes_of(dims, x.rank) if x.rank else ())
-
-
 def _test(reducer: Reducer, call: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     """`any` or `all`. Unlike the other reductions, these reduce nothing when given an empty list."""
     truth = x.to(torch.bool)
@@ -54,6 +49,7 @@ def _running_best(reducer: Reducer, call: Call, x: Value, dim: int) -> tuple[Val
     return best, compound.scan(MAX, records, axis)
 
 
+rule(aten.sum)(partial(fold, SUM))
 rule(aten.prod)(partial(fold, PROD))
 rule(aten.amax, aten.max.default)(partial(fold, MAX))
 rule(aten.amin, aten.min.default)(partial(fold, MIN))
