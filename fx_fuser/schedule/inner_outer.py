@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from fx_fuser.ir.index import Symbol
 from fx_fuser.plan.part import Part, extent
-from fx_fuser.plan.scalars import Accumulate, Scalar, reachable, within_pass
+from fx_fuser.plan.scalars import Accumulate, Load, Scalar, reachable, within_pass
 from fx_fuser.schedule.normalization import row_teams
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling
@@ -19,6 +19,7 @@ from fx_fuser.target import VECTOR_BYTES, WARP
 
 _REGISTER_FILE = 1 << 16
 _SPARE_REGISTERS = 28  # for addresses, row statistics and the values in flight
+_FREE_INVARIANTS = 2  # a weight and a bias, which stay packed, fit in those too
 _BLOCKS = (128, 256, 512)  # small blocks wait less at their barriers, and use the register file more evenly
 _MAX_ROUNDS = 8
 _MIN_STEPS = 2  # rows for each thread: with fewer, the partial sums outweigh the data
@@ -35,9 +36,11 @@ def propose(problem: Problem) -> Iterator[Schedule]:
         return
     rows = problem.size(outer, 1 << 14)
     carried = sum(len(s.reducer.state) * max(1, s.dtype.itemsize // 4) for s in part.reductions if s.over == outer)
-    states, packed = cols.vector * carried, max(1, cols.vector * problem.loaded_bytes // 4)
+    states = cols.vector * carried
+    packed = max(1, cols.vector * problem.loaded_bytes // 4, sum(isinstance(access, Load) for access in problem.major))
+    held = states + cols.vector * max(0, problem.invariants(outer) - _FREE_INVARIANTS)
     # A thread needs its share of two rows at the least, and runs best with room to unpack one of them.
-    needed, comfortable = states + 2 * packed + 4, states + 4 * packed
+    needed, comfortable = held + 2 * packed + 4, held + 4 * packed
 
     def strain(team: tuple[int, int]) -> tuple[float, bool]:
         """How far a block overfills the register file, and whether it would be alone there with few loads in flight."""

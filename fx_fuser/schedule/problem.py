@@ -54,6 +54,12 @@ class Problem:
         spanning = [store.stage + 1 for store in self.part.stores if store.axes >= reduced]
         return max([1, *spanning, *(state.stage for state in self.part.reductions)])
 
+    def invariants(self, over: frozenset[Symbol]) -> int:
+        """How many values of its column a loop down the axes `over` keeps in registers, such as weights."""
+        in_loop = (scalar for scalar in self.part.scalars if scalar.axes & over)
+        operands = {x for scalar in in_loop for x in scalar.operands if x.dtype.is_floating_point}
+        return sum(self.order[-1] in x.axes and not x.axes & over for x in operands)
+
     def among(self, axes: Collection[Symbol]) -> tuple[Symbol, ...]:
         return tuple(axis for axis in self.order if axis in axes)
 

@@ -20,6 +20,7 @@ _LAUNCH_STEPS = 4  # a second launch costs about as much as this many trips to m
 _LATENCY_BOUND_BYTES = 10 << 20
 _STRIPS = 96  # enough to occupy the processors
 _STATE_REGISTERS = 48
+_COLUMN_REGISTERS = 28
 _SHORT_RUN_BYTES = 64
 _SMALL_BYTES = 1 << 20  # the time for less than this is latency, however it is read
 
@@ -89,7 +90,7 @@ def _along_rows(
 def _down_columns(
     problem: Problem, reduced: frozenset[Symbol], threads: int, in_flight: int, capacity: int
 ) -> tuple[Tiling, ...]:
-    cols = problem.vectorized(problem.apart_from(reduced))
+    cols = _within_registers(problem, reduced, problem.vectorized(problem.apart_from(reduced)))
     width, height = problem.size(cols.axes, capacity * cols.vector), problem.size(reduced, capacity)
     # A large problem is split among blocks that read long runs. A small one is bound by latency, not bandwidth:
     # narrow strips put it on more processors, with no second launch.
@@ -105,6 +106,12 @@ def _down_columns(
     strips = -(-width // across)
     rows = Tiling(problem.among(reduced), threads=down, unroll=unroll)
     return _spread(problem, rows, height, capacity // (strips * across * down)), replace(cols, threads=across)
+
+
+def _within_registers(problem: Problem, reduced: frozenset[Symbol], cols: Tiling) -> Tiling:
+    """Each lane holds its column's states and invariants. Past this many ptxas spills, so the vectors get narrower."""
+    held = sum(map(state_bytes, problem.part.reductions)) // 4 + problem.invariants(reduced)
+    return replace(cols, vector=min(cols.vector, max(2, power_of_two_at_most(_COLUMN_REGISTERS // held))))
 
 
 def _unroll(problem: Problem, vectorized: Tiling, in_flight: int) -> int:

@@ -178,3 +178,16 @@ def test_a_stack_is_summed_as_it_is_written():
 
     first, *rest = parts_of(fn, *(tensor(32, 16, 512, 64) for _ in range(3)))
     assert len(first.reads) == 3 and all(buffer.role == "tmp" for part in rest for buffer in part.reads)
+
+
+def test_a_column_with_many_weights_gets_narrower_vectors():
+    def lanes(count):
+        def fn(x, *weights):
+            for weight in weights:
+                x = x * weight
+            return x.sum(0)
+
+        program = program_of(fn, tensor(65536, 1024), *(tensor(1024) for _ in range(count)))
+        return bodies_of(program)[0].schedule.tilings[-1].vector
+
+    assert [lanes(count) for count in (1, 5)] == [8, 4]
