@@ -68,3 +68,7 @@ def test_a_pooling_window_that_holds_only_padding(device):
 
     x = torch.randn(1, 1, 2, 2, device=device)
     assert torch.equal(torch.compile(pool, backend="fx_fuser")(x), pool(x))
+
+
+def test_a_scan_whose_results_are_indices():
+    agrees([tensor("x0", 45, dtype=torch.bool), tensor("x1", 46)], "v0 = x1[x0.cumsum(0)]")

@@ -7,7 +7,7 @@ from fx_fuser.ir import index as ix
 from fx_fuser.plan.dataflow import Dataflow
 from fx_fuser.plan.domain import Axes, simplify
 from fx_fuser.plan.part import Part, address_axes, extent
-from fx_fuser.plan.scalars import Buffer, Load
+from fx_fuser.plan.scalars import Buffer, Checked, Load
 from fx_fuser.plan.unify import unify
 
 _MAX_SCALARS = 300
@@ -91,9 +91,12 @@ def _merged(first: Part, second: Part, axes: Axes) -> Part | None:
 
 
 def _finishes(part: Part, scan: Part) -> bool:
-    """Whether a part is pointwise work on a scan's result, such as rounding it."""
+    """Whether a part is pointwise work on a scan's result, such as rounding it.
+
+    It may not look anything up: a tile's loads come before its scan, and idle threads scan past the end.
+    """
     is_fed = not set(scan.writes).isdisjoint(part.reads)
-    return is_fed and not part.reductions and extent(part.axes) == extent(scan.axes)
+    return is_fed and not part.reductions and not part.find(Checked) and extent(part.axes) == extent(scan.axes)
 
 
 def _has_schedule(part: Part) -> bool:
