@@ -34,6 +34,7 @@ def test_peeled_edges_do_not_take_the_vectors_masks():
 
 def test_a_scan_of_a_repeated_value():
     agrees([tensor("x0", 5, 40, expanded=(1,), dtype=torch.bfloat16)], "v0 = x0.cumsum(1)")
+    agrees([tensor("x0", 5, 40, expanded=(1,))], "v0 = x0.cumsum(1) - x0")
 
 
 def test_idle_threads_do_not_check_indices_that_were_written_in_place():
@@ -72,3 +73,7 @@ def test_a_pooling_window_that_holds_only_padding(device):
 
 def test_a_scan_whose_results_are_indices():
     agrees([tensor("x0", 45, dtype=torch.bool), tensor("x1", 46)], "v0 = x1[x0.cumsum(0)]")
+
+
+def test_a_column_reduction_whose_state_is_one_byte():
+    agrees([tensor("x0", 25, 6, dtype=torch.int8)], "v0 = x0.amax(0)")

@@ -56,6 +56,8 @@ class Scalar(Interned):
             axes |= {symbol for symbol in ix.symbols(self.index) if type(symbol) is Symbol and symbol.stop is not None}
         elif isinstance(self, Accumulate) and self.over:
             axes, stage = axes - self.over, stage + 1
+        elif isinstance(self, Prefix):
+            axes |= {self.axis}
         self.__dict__.update(axes=axes, stage=stage)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fx_fuser.ir.index import Symbol
 from fx_fuser.plan.order import traffic
-from fx_fuser.plan.part import extent
+from fx_fuser.plan.part import Part, extent
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
 from fx_fuser.schedule.shared import state_bytes
@@ -46,9 +46,12 @@ def propose(problem: Problem) -> Iterator[Schedule]:
 def is_crowded(problem: Problem) -> bool:
     """Whether the states would not fit in a thread's registers. Down columns, each lane has its own."""
     part = problem.part
-    words = sum(map(state_bytes, part.reductions)) // 4
     lanes = 1 if problem.order[-1] in part.reduced[0] else VECTOR_BYTES // problem.major[0].dtype.itemsize
-    return len(part.reductions) > 1 and words * lanes > _STATE_REGISTERS
+    return len(part.reductions) > 1 and _state_words(part) * lanes > _STATE_REGISTERS
+
+
+def _state_words(part: Part) -> int:
+    return sum(-(-state_bytes(state) // 4) for state in part.reductions)
 
 
 def _in_cluster(problem: Problem, schedule: Schedule, reduced: frozenset[Symbol]) -> Schedule | None:
@@ -110,7 +113,7 @@ def _down_columns(
 
 def _within_registers(problem: Problem, reduced: frozenset[Symbol], cols: Tiling) -> Tiling:
     """Each lane holds its column's states and invariants. Past this many ptxas spills, so the vectors get narrower."""
-    held = sum(map(state_bytes, problem.part.reductions)) // 4 + problem.invariants(reduced)
+    held = _state_words(problem.part) + problem.invariants(reduced)
     return replace(cols, vector=min(cols.vector, max(2, power_of_two_at_most(_COLUMN_REGISTERS // held))))
 
 

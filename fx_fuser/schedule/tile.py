@@ -8,7 +8,7 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Binary, Index, Symbol
 from fx_fuser.ir.layout import unflatten
 from fx_fuser.plan.part import Part, extent
-from fx_fuser.plan.scalars import Access, Accumulate, Buffer, Indexed, Load, Scalar, Store, Test, coarsen
+from fx_fuser.plan.scalars import Access, Accumulate, Buffer, Indexed, Load, Prefix, Scalar, Store, Test, coarsen
 from fx_fuser.schedule.schedule import Tiling
 from fx_fuser.target import VECTOR_BYTES
 
@@ -73,6 +73,8 @@ class Tile:
         if isinstance(scalar, Accumulate) and scalar.over:
             return _union(cursor.symbols for cursor in self.cursors if not cursor.tiling.within(scalar.over))
         needs = _union(self.needs[operand] for operand in scalar.operands)
+        if isinstance(scalar, Prefix):
+            return needs | _counters(positions[scalar.axis])
         if not isinstance(scalar, Indexed):
             return needs
         index = ix.substitute(scalar.index, positions)

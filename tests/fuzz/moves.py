@@ -226,6 +226,14 @@ def rows_and_columns(draft, rng):
     _reduce(draft, rng, rng.choice((x, y)), [axis for axis in range(x.rank) if axis not in axes], False)
 
 
+def several_reductions(draft, rng):
+    """Their axes may nest, cross or leave some unreduced."""
+    x = draft.pick(lambda value: value.rank > 1)
+    for _ in range(rng.choice((2, 3))):
+        result = _reduce(draft, rng, x, rng.choice((_axes(rng, x), [rng.randrange(x.rank)])), True)
+        x = draft.let(f"{x} - {result}") if rng.random() < 0.3 else x
+
+
 def softmax(draft, rng):
     x = _floating(draft)
     if rng.random() < 0.2:
@@ -252,7 +260,9 @@ def norm(draft, rng):
 def scan(draft, rng):
     x = draft.pick()
     signs = f"torch.where({x} > 0, 1, -1).to({x.dtype}).cumprod"
-    draft.let(f"{f'{x}.cumsum' if x.rounded or rng.random() < 0.8 else signs}({rng.randrange(x.rank)})")
+    y = draft.let(f"{f'{x}.cumsum' if x.rounded or rng.random() < 0.8 else signs}({rng.randrange(x.rank)})")
+    if not x.rounded and rng.random() < 0.5:
+        draft.let(rng.choice((f"{y} - {x}", f"{x}.flatten()[({y} > 0).cumsum(-1) % {x}.numel()]")))
 
 
 def _positions(draft, shapes, x, axis):
@@ -344,6 +354,7 @@ MOVES = (
     (reduce, 10),
     (reduce_and_use, 5),
     (rows_and_columns, 3),
+    (several_reductions, 3),
     (softmax, 3),
     (norm, 3),
     (scan, 3),
