@@ -86,7 +86,8 @@ def test_threads_that_meet_new_sizes_together(device, watch):
     compiled = watch.compile(centred, dynamic=True)
     compiled(torch.randn(5, 16, device=device))
     inputs = [torch.randn(rows, width, device=device) for rows in (3, 70, 11) for width in (16, 24, 37, 200)] * 3
-    with ThreadPoolExecutor(4) as pool:
+    # Each call sets this and puts it back. In torch 2.11 threads share it, and can leave it wrong for later tests.
+    with torch._dynamo.config.patch(assume_static_by_default=True), ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(compiled, inputs)), [centred(x) for x in inputs])
     watch.assert_fused()
 
