@@ -23,7 +23,7 @@ def layers(nodes: int) -> Program:
     """Like a model: the same few segments between matmuls, again and again."""
 
     def program(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        for _ in range(nodes // 20):
+        for _ in range(nodes // 29):
             hidden = F.silu(F.linear(F.layer_norm(x, x.shape[-1:]), weight))
             x = x + F.linear(hidden * hidden.softmax(-1), weight)
         return x
