@@ -59,11 +59,8 @@ def merge(flow: Dataflow, kept: Collection[Buffer], accepts: Accepts, axes: Axes
 
 def _large_loads(part: Part) -> list[Load]:
     """The piece of a concat counts if its address moves along every axis that its mask ignores."""
-    return [load for load in part.find(Load) if part.axes and (part.covers(load) or _is_piece(load, part))]
-
-
-def _is_piece(load: Load, part: Part) -> bool:
-    return (address_axes(load) | load.mask.axes).issuperset(part.axes)
+    loads = part.find(Load) if part.axes else []
+    return [load for load in loads if (address_axes(load) | load.mask.axes).issuperset(part.axes)]
 
 
 def _may_meet(a: Load, b: Load) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 from torch import fx
 
 from fx_fuser.codegen.assemble import Launch
-from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.specialize import specialize
 from fx_fuser.pipeline import FusedSegment
@@ -16,7 +15,7 @@ from fx_fuser.plan.order import traffic
 from fx_fuser.plan.part import Part
 from fx_fuser.plan.scalars import Buffer, Store
 from fx_fuser.runtime.arguments import misaligned_inputs, read_size
-from fx_fuser.runtime.variants import Variant
+from fx_fuser.runtime.variants import Variant, own_sizes
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +31,7 @@ def served(step: FusedSegment, arguments: Sequence[Any]) -> Served | None:
     variant = compiled.variant_for(sizes, misaligned_inputs(compiled.fusion, arguments))
     if variant is None and not compiled.failure:  # a misaligned argument was copied for the sake of its strides
         variant = compiled.variant_for(sizes)
-    if variant is None:
-        return None
-    forms = variant.sizes.items()
-    hints = {own: sizes[symbol] // ix.terms(form)[0][1] for symbol, form in forms for own in ix.symbols(form)}
-    return Served(variant, Facts(hints))
+    return None if variant is None else Served(variant, Facts(own_sizes(variant.sizes, sizes)))
 
 
 def origins(step: FusedSegment, served: Served) -> Iterator[list[fx.Node]]:

@@ -38,7 +38,7 @@ class Variant:
         return replace(self, program=replace(self.program, launches=launches))
 
     def serves(self, sizes: Mapping[Symbol, int], misaligned: frozenset[int]) -> bool:
-        own = _own_sizes(self.sizes, sizes)
+        own = own_sizes(self.sizes, sizes)
         matches = all(ix.evaluate(form, own) == sizes[symbol] for symbol, form in self.sizes.items())
         has_some = bool(misaligned) and misaligned < self.misaligned
         fits = misaligned == self.misaligned or (has_some and not self.needs_all_misaligned)
@@ -67,12 +67,12 @@ def compile_variant(
         general = len(earlier) >= _SPECIALIZED
         forms = _forms_after(earlier, fusion, sizes, general)
         loose = misaligned.union(*(variant.misaligned for variant in earlier)) if misaligned else misaligned
-        return narrowed_to(forms, _own_sizes(forms, sizes), loose, general)
+        return narrowed_to(forms, own_sizes(forms, sizes), loose, general)
 
     # The kernel must not depend on which sizes came first. A size stands for all up to the next power of two.
     widths = _widths(fusion)
     forms = {s: size if s in widths and size % _ROUND_WIDTH == 0 else _varying(s, size) for s, size in sizes.items()}
-    tops = {own: 1 << (size - 1).bit_length() for own, size in _own_sizes(forms, sizes).items()}
+    tops = {own: 1 << (size - 1).bit_length() for own, size in own_sizes(forms, sizes).items()}
     within = [end for own, top in tops.items() for end in (top - own.expr, own.expr - top // 2 - 1)]
     within += [forms[s] % _ROUND_WIDTH - 1 for s in sizes if s in widths and not isinstance(forms[s], int)]
     at_top = {symbol: ix.evaluate(form, tops) for symbol, form in forms.items()}
@@ -106,7 +106,8 @@ def _varying(symbol: Symbol, value: int) -> Index:
     return ((value > 0) - (value < 0)) * ix.size_symbol(symbol.name, 1).expr
 
 
-def _own_sizes(forms: Forms, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
+def own_sizes(forms: Forms, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
+    """The values of a program's own symbols, in a call with these sizes."""
     return {own: sizes[symbol] // ix.terms(form)[0][1] for symbol, form in forms.items() for own in ix.symbols(form)}
 
 
