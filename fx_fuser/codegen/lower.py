@@ -192,14 +192,15 @@ class _Lowering:
                         elements = [self.values.of(operand, tile) for operand in term]
                         if batch:
                             slot = self.values.index(walks[-1].lane * len(state.terms) + number)
-                            self.scopes.emit(f"{batch}[{slot}] = {elements[0]};")
+                            for array, element in zip(batch, elements, strict=True):
+                                self.scopes.emit(f"{array}[{slot}] = {element};")
                         else:
                             self._take_in(state, elements, walks)
                 self.residence.keep_values(tile)
                 writer.gather()
             for state, batch in batches.items():
                 if batch:
-                    self._take_in(state, [batch], walks)
+                    self._take_in(state, batch, walks)
             if stores:
                 writer.write([*(walk.live for walk in walks if walk.live), *guards])
 
@@ -224,15 +225,17 @@ class _Lowering:
                     self.scopes.emit(f"divide_all({name}, {self.values.of(denominator, tile)});")
                     self.scopes.current.names[tile, scalar] = f"{name}[{lane}]"
 
-    def _declare_batch(self, state: Accumulate, walks: Sequence[Walk]) -> str | None:
+    def _declare_batch(self, state: Accumulate, walks: Sequence[Walk]) -> list[str]:
+        """An array for each element of a term, if the state takes in a whole vector at once."""
         vectors = [walk for walk in walks if walk.cursor.lane]
-        if not (state.reducer.batches and not state.merges and vectors and vectors == [walks[-1]]):
-            return None
-        if not vectors[0].tiling.within(state.over):
-            return None
-        name = self.scopes.fresh("batch")
-        self.scopes.emit(f"{register_type(state.dtype)} {name}[{vectors[0].tiling.vector * len(state.terms)}];")
-        return name
+        along = vectors and vectors == [walks[-1]] and vectors[0].tiling.within(state.over)
+        if not (along and state.reducer.batches and not state.merges):
+            return []
+        types = [register_type(state.dtype), *[self.values.index.type] * state.reducer.finds_position]
+        arrays = {self.scopes.fresh("batch"): c_type for c_type in types}
+        for name, c_type in arrays.items():
+            self.scopes.emit(f"{c_type} {name}[{vectors[0].tiling.vector * len(state.terms)}];")
+        return list(arrays)
 
     def _take_in(self, state: Accumulate, term: Sequence[str], walks: Sequence[Walk]) -> None:
         statement = self.values.take_in(state, self.values.of(state, self.tile), term)

@@ -16,7 +16,7 @@ class Reducer:
     results: tuple[str, ...] = ("value",)  # the members that a program may read
     combine: str | None = None  # the elementwise op that it repeats, if that is all it does
     finds_position: bool = False  # each element comes with its row-major position among the reduced axes
-    batches: bool = False  # it takes a thread's neighbouring elements at once, which saves rescaling for each
+    batches: bool = False  # it takes a thread's neighbouring elements at once, which is less work than one by one
 
     def member_dtype(self, member: str, element: torch.dtype) -> torch.dtype:
         return torch.int64 if member == "position" else element
@@ -34,8 +34,8 @@ SUM = Reducer("sum", "Sum", Kind.ANY, combine="add")
 PROD = Reducer("prod", "Product", Kind.ANY, combine="mul")
 MAX = Reducer("max", "Max", Kind.ANY, combine="maximum")  # NaN wins; over bool this is `any`
 MIN = Reducer("min", "Min", Kind.ANY, combine="minimum")  # NaN wins; over bool this is `all`
-ARGMAX = Reducer("argmax", "ArgMax", Kind.ANY, _BEST, _BEST, finds_position=True)  # NaN wins, then the first
-ARGMIN = Reducer("argmin", "ArgMin", Kind.ANY, _BEST, _BEST, finds_position=True)
+ARGMAX = Reducer("argmax", "ArgMax", Kind.ANY, _BEST, _BEST, finds_position=True, batches=True)  # NaN, then the first
+ARGMIN = Reducer("argmin", "ArgMin", Kind.ANY, _BEST, _BEST, finds_position=True, batches=True)
 # `m2` is the sum of squared distances from the mean.
 WELFORD = Reducer("welford", "Welford", Kind.FLOAT, ("count", "mean", "m2"), ("mean", "m2"), batches=True)
 # `sum` is the sum of exp(x - max). Schedulers derive it from a max and a sum that they cannot afford apart.

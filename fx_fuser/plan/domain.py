@@ -12,6 +12,7 @@ from fx_fuser.plan.order import memory_order, steps
 from fx_fuser.plan.part import Part, extent
 from fx_fuser.plan.scalars import Accumulate, Indexed, Load, Rewriter, Test
 from fx_fuser.plan.storage import SMALL_REDUCTION
+from fx_fuser.target import VECTOR_BYTES
 
 _MAX_REPEATS = 8
 _MAX_UNROLLED_PIECES = 4
@@ -19,6 +20,7 @@ _SHORT_RUN = 4  # an innermost axis up to this long belongs inside a thread
 _MAX_UNROLLED_SCALARS = 1200
 _MAX_CUTS = 12
 _CUT_ALIGNMENT = 8  # elements; narrower pieces of a row would share memory sectors and lose their vectors
+_SHORTEST_CUT_ROW = 256  # elements; parts run one after the other, and short pieces waste what DRAM fetches with them
 
 
 class Axes:
@@ -130,7 +132,7 @@ def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
     """Remove the branches of concats and the axes that are too short to share among threads."""
     if part.scanned or part.scatters:
         return [part]
-    if len(part.reduced) == 1 and _can_unroll(part, part.reduced[0], extent(part.reduced[0]), SMALL_REDUCTION):
+    if len(part.reduced) == 1 and _suits_one_thread(part, part.reduced[0], facts):
         for axis in [axis for axis in part.axes if axis in part.reduced[0]]:
             part = unroll(part, axis)
     finished: list[Part] = []
@@ -149,6 +151,15 @@ def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
 def _can_unroll(part: Part, axes: Collection[Symbol], copies: Index, most: int) -> bool:
     copied = sum(not scalar.axes.isdisjoint(axes) for scalar in part.scalars)
     return isinstance(copies, int) and copies <= most and copies * copied <= _MAX_UNROLLED_SCALARS
+
+
+def _suits_one_thread(part: Part, row: frozenset[Symbol], facts: Facts) -> bool:
+    """A thread that stored several vectors of its row would fill only part of a sector with each."""
+    if not _can_unroll(part, row, extent(row), SMALL_REDUCTION):
+        return False
+    along = (s for s in part.stores if part.covers(s) and any(steps(s, facts)[axis] == 1 for axis in row))
+    sizes = (facts.hint(extent(row)) * store.dtype.itemsize for store in along)
+    return not any(size > VECTOR_BYTES and size % VECTOR_BYTES == 0 for size in sizes)
 
 
 def _edges(part: Part, axis: Symbol) -> list[Index]:
@@ -186,8 +197,9 @@ def _cut(part: Part, axes: Axes, facts: Facts) -> list[Part]:
         return []
     order = memory_order(part.axes, part.accesses, facts)
     for axis in order:
+        is_long = facts.hint(extent([axis])) >= _SHORTEST_CUT_ROW
         for edge in _edges(part, axis):
-            if axis is not order[-1] or ix.divides(_CUT_ALIGNMENT, edge):
+            if axis is not order[-1] or (is_long and ix.divides(_CUT_ALIGNMENT, edge)):
                 spans = ((0, edge), (edge, extent([axis]) - edge))
                 pieces = [(start, *axes.over([length])) for start, length in spans]
                 return [replace_axis(part, axis, new, start + place) for start, new, (place,) in pieces]

@@ -6,9 +6,10 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Symbol
 from fx_fuser.plan.part import address_axes, extent
-from fx_fuser.plan.scalars import Access, Store
+from fx_fuser.plan.scalars import Access, Lookup, Store
 
 _FAR = float("inf")
+_IRREGULAR = 0.5  # indices from data move an address by a step or more, and never make a vector
 
 
 def traffic(access: Access, facts: Facts) -> int:
@@ -20,6 +21,9 @@ def steps(access: Access, facts: Facts) -> dict[Symbol, float]:
     """The mean distance in elements between neighbours along each axis that moves the address."""
     origin = {symbol: facts.hints.get(symbol, 0) for symbol in ix.symbols(access.index)}
     distances = dict.fromkeys(address_axes(access), _FAR)
+    for lookup in (symbol for symbol in origin if isinstance(symbol, Lookup)):
+        near, far = (ix.evaluate(access.index, {**origin, lookup: place}) for place in (0, 1))
+        distances |= {axis: min(distances[axis], abs(far - near) + _IRREGULAR) for axis in lookup.source.axes}
     for axis in distances.keys() & origin.keys():
         reach = max(1, facts.hint(extent([axis])) // 2 - 1)
         near, far = (ix.evaluate(access.index, {**origin, axis: place}) for place in (0, reach))

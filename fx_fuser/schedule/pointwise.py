@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fx_fuser.plan.part import address_axes, extent
-from fx_fuser.plan.scalars import Load
+from fx_fuser.plan.scalars import TRUE, Load
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
 
@@ -19,7 +19,7 @@ _SHARED_BYTES = 2.5  # how many times its own bytes a thread must load from broa
 def propose(problem: Problem) -> Iterator[Schedule]:
     sizes = dict.fromkeys((problem.block_threads or _THREADS, 256))
     inner = _inner_tiling(problem)
-    moved = sum(access.dtype.itemsize for access in problem.major) * inner.vector
+    moved = _moved_bytes(problem) * inner.vector
     wanted = power_of_two_at_least(
         max(-(-_MOVED_BYTES // moved), _LOADED_BYTES // (problem.loaded_bytes * inner.vector))
     )
@@ -34,6 +34,13 @@ def propose(problem: Problem) -> Iterator[Schedule]:
                 across = min(threads, power_of_two_at_least(-(-problem.facts.hint(inner.vectors) // unroll)))
             rows = (Tiling(outer, threads=threads // across),) if outer else ()
             yield Schedule("pointwise", (*rows, replace(inner, threads=across, unroll=unroll)))
+
+
+def _moved_bytes(problem: Problem) -> int:
+    """For each point. The masked loads are the pieces of a concat, of which a point reads one."""
+    masked = [access for access in problem.major if isinstance(access, Load) and access.mask is not TRUE]
+    plain = sum(access.dtype.itemsize for access in problem.major if access not in masked)
+    return plain + max((load.dtype.itemsize for load in masked), default=0)
 
 
 def _inner_tiling(problem: Problem) -> Tiling:

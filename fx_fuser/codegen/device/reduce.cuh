@@ -44,6 +44,20 @@ struct Best {
     value = wins ? x : value;
     position = wins ? at : position;
   }
+
+  // Finding the best value first, and then its place, takes half the instructions.
+  template <int N>
+  FXF_DEVICE void add(const T (&xs)[N], const Position (&at)[N]) {
+    const Position none = highest<Position>();
+    T best = xs[0];
+    Position first = none;
+#pragma unroll
+    for (int i = 1; i < N; ++i) best = LARGEST ? maximum(best, xs[i]) : minimum(best, xs[i]);
+#pragma unroll
+    for (int i = 0; i < N; ++i) first = smaller(first, (xs[i] == best) | (xs[i] != xs[i]) ? at[i] : none);
+    add(best, first);
+  }
+
   FXF_DEVICE void merge(Best other) { add(other.value, other.position); }
 };
 
