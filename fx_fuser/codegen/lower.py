@@ -18,6 +18,7 @@ import torch
 
 from fx_fuser.codegen.indices import index_type
 from fx_fuser.codegen.memory import Memory, Writer, load_runs, nest
+from fx_fuser.codegen.narrow import needed_by
 from fx_fuser.codegen.parameters import Parameter, Parameters, register_type
 from fx_fuser.codegen.residence import Residence
 from fx_fuser.codegen.statements import Scopes, prune, render
@@ -212,7 +213,7 @@ class _Lowering:
         lane = vectors[0].cursor.lane
 
         def pending(scalar: Scalar) -> tuple[Scalar, ...]:
-            return scalar.operands if lane in tile.needs[scalar] and not self.scopes.find((tile, scalar)) else ()
+            return needed_by(scalar) if lane in tile.needs[scalar] and not self.scopes.find((tile, scalar)) else ()
 
         for scalar in postorder(roots, lambda scalar: () if isinstance(scalar, Accumulate) else pending(scalar)):
             if isinstance(scalar, Apply) and scalar.op.name == "div" and scalar.dtype == torch.float32:

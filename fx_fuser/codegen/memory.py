@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from fx_fuser.codegen.narrow import bf16_arithmetic
 from fx_fuser.codegen.parameters import register_type
 from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
@@ -180,6 +181,7 @@ class Writer:
         """Packing rounds two values in one instruction, so a plain store takes its value from before the rounding."""
         match store.value:
             case sc.Convert(bitwise=False, operands=(source,)) if is_narrow_float(store.dtype) and not store.combine:
-                if register_type(source.dtype) == "float" and not self._values.scopes.find((self._tile, store.value)):
+                is_rounded = bf16_arithmetic(store.value) or self._values.scopes.find((self._tile, store.value))
+                if register_type(source.dtype) == "float" and not is_rounded:
                     return source
         return store.value

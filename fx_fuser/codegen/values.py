@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from fx_fuser.codegen.indices import IndexPrinter
+from fx_fuser.codegen.narrow import bf16_arithmetic, is_exact, needed_by
 from fx_fuser.codegen.parameters import Parameters, register_type
 from fx_fuser.codegen.statements import Scopes
-from fx_fuser.ir.build import represent
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, is_narrow_float
 from fx_fuser.ir.graph import postorder
 from fx_fuser.plan import scalars as sc
@@ -49,7 +49,7 @@ class Values:
     def of(self, root: Scalar, tile: Tile) -> str:
         def pending(scalar: Scalar) -> tuple[Scalar, ...]:
             known = self.scopes.find(scalar) or self.scopes.find((tile, scalar))
-            return () if known or isinstance(scalar, sc.Load) else scalar.operands
+            return () if known or isinstance(scalar, sc.Load) else needed_by(scalar)
 
         for scalar in postorder([root], pending):
             if not self.scopes.find(scalar):
@@ -83,7 +83,9 @@ class Values:
         if isinstance(scalar, sc.Load):
             run, element = tile.place[scalar]
             return f"{self.scopes.find(run)}[{self.index(element)}]"
-        args = [self._known(operand) for operand in scalar.operands]
+        args = [self._known(operand) for operand in needed_by(scalar)]
+        if wide := bf16_arithmetic(scalar):
+            return self._let(wide.op.name, c_type, f"bf16_{wide.op.name}({', '.join(args)})")
         match scalar:
             case sc.Const(value=value):
                 return literal(value, scalar.dtype)
@@ -122,20 +124,6 @@ class Values:
             bits = f"exactly<{C_NAMES[source]}>({x})" if is_narrow_float(source) else x
             return self._let("bits", c_type, f"widen(bit_cast<{C_NAMES[target]}>({bits}))")
         converted = x if compute_dtype(source) == compute_dtype(target) else f"convert<{c_type}>({x})"
-        if is_narrow_float(target) and not _is_exact(scalar.operands[0], target):
+        if is_narrow_float(target) and not is_exact(scalar.operands[0], target):
             return self._let("rounded", c_type, f"round_to<{C_NAMES[target]}>({converted})")
         return x if converted is x else self._let("cast", c_type, converted)
-
-
-def _is_exact(value: Scalar, dtype: torch.dtype, depth: int = 3) -> bool:
-    """Whether a float is known to be one that `dtype` holds, as the negative or the larger of such floats is."""
-    match value:
-        case sc.Const(value=number):
-            return represent(number, dtype) == number
-        case sc.Convert(bitwise=False, operands=(source,)):
-            return source.dtype == dtype and value.dtype == torch.float32
-        case sc.Apply(op=op) if op.name in ("neg", "abs", "maximum", "minimum") and dtype.itemsize > 1:
-            return depth > 0 and all(_is_exact(operand, dtype, depth - 1) for operand in value.operands)
-        case sc.Choose():
-            return depth > 0 and all(_is_exact(operand, dtype, depth - 1) for operand in value.operands[1:])
-    return False

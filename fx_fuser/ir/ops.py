@@ -202,6 +202,7 @@ _ROWS = (
     Op("i1", 1, Kind.FLOAT, "bessel_i1({0})", special.i1, 40),
     # Activations, by eager's formulas. A backward takes the gradient and then the forward's input.
     _call("sigmoid", 1, Kind.FLOAT, torch.sigmoid, 17),
+    _call("log_sigmoid", 1, Kind.FLOAT, torch.nn.functional.logsigmoid, 38),
     _call("silu", 1, Kind.FLOAT, torch.nn.functional.silu, 17),
     _call("gelu", 1, Kind.FLOAT, torch.nn.functional.gelu, 28),
     _call("gelu_tanh", 1, Kind.FLOAT, _gelu_tanh, 23),
@@ -218,6 +219,8 @@ _ROWS = (
     _call("fast_sin", 1, Kind.FLOAT, torch.sin, 2),
     _call("fast_cos", 1, Kind.FLOAT, torch.cos, 2),
     # These are only good enough for a result of 16 bits or fewer.
+    _call("fast_expm1", 1, Kind.FLOAT, torch.expm1, 7),
+    _call("fast_log_sigmoid", 1, Kind.FLOAT, torch.nn.functional.logsigmoid, 10),
     _call("fast_silu", 1, Kind.FLOAT, torch.nn.functional.silu, 6),
     _call("fast_gelu", 1, Kind.FLOAT, torch.nn.functional.gelu, 9),
     _call("fast_gelu_tanh", 1, Kind.FLOAT, _gelu_tanh, 7),

@@ -174,13 +174,27 @@ def test_an_optimizer_cannot_assume_that_integers_do_not_overflow(dtype, device)
     assert all(results)
 
 
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+def test_bf16_arithmetic_has_the_bits_of_float32_rounded(name, device):
+    """Every significand meets every other, at exponents that reach subnormal and infinite operands and results."""
+    exponents = range(256) if device == "cuda" else (0, 1, 62, 120, 127, 129, 191, 254, 255)
+    bits = torch.tensor(exponents)[:, None] << 7 | torch.arange(128)
+    values = bits.flatten().to(device, torch.int16).view(torch.bfloat16).float()
+    for some in values.split(2048):
+        a, b = torch.cartesian_prod(some, torch.cat((values, -values[::3]))).unbind(1)
+        (actual,) = compute(f"narrow_{name}", [(torch.float32, f"bf16_{name}(a, b)")], [a, b, b])
+        expected = OPS[name].reference(a, b).bfloat16().float()
+        assert not disagreements(OPS[name], actual, expected, a).any()
+
+
 def last_place(x, dtype):
     """The distance between the two values of `dtype` around `x`."""
     info = torch.finfo(dtype)
     return info.eps * x.abs().clamp(info.tiny, info.max).log2().floor().exp2()
 
 
-FAST_ACTIVATIONS = [op for op in OPS.values() if op.name.startswith(("fast_sigmoid", "fast_silu", "fast_gelu"))]
+FAST_FAMILIES = ("fast_expm1", "fast_log_sigmoid", "fast_sigmoid", "fast_silu", "fast_gelu")
+FAST_ACTIVATIONS = [op for op in OPS.values() if op.name.startswith(FAST_FAMILIES)]
 
 
 def true_value(name, x):
@@ -189,8 +203,8 @@ def true_value(name, x):
     inner = math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)
     inner_slope = math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * x**2)
     match name.removeprefix("fast_").removesuffix("_backward"):
-        case "sigmoid":
-            return x.sigmoid()
+        case "expm1" | "log_sigmoid" | "sigmoid":
+            return OPS[name].reference(x)
         case "silu":
             gate, slope = x.sigmoid(), x.sigmoid() * (-x).sigmoid()
         case "gelu":

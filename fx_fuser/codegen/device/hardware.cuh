@@ -244,6 +244,12 @@ FXF_DEVICE u32 to_bf16x2(float low, float high) {
   return pair;
 }
 
+// Works on each half of its operands.
+FXF_DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 #if __CUDA_ARCH__ >= 890
 #define FXF_CONVERTS_FP8
 FXF_DEVICE u32 e4m3x2_to_f16x2(u16 pair) {

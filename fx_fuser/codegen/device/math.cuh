@@ -227,6 +227,28 @@ FXF_DEVICE T minimum(T a, T b) {
 FXF_DEVICE float maximum(float a, float b) { return hardware::max_or_nan(a, b); }
 FXF_DEVICE float minimum(float a, float b) { return hardware::min_or_nan(a, b); }
 
+// ---- Arithmetic on floats that bf16 holds, with the bits of the float32 op rounded to bf16
+
+namespace element {
+
+// Such a float is a pair of bf16: itself and a zero. So one instruction both computes and rounds.
+FXF_DEVICE float bf16_fma(float a, float b, float c) {
+  return bit_cast<float>(hardware::fma_bf16x2(bit_cast<u32>(a), bit_cast<u32>(b), bit_cast<u32>(c)));
+}
+
+}  // namespace element
+
+FXF_DEVICE float bf16_add(float a, float b) { return element::bf16_fma(a, 1.0f, b); }
+FXF_DEVICE float bf16_sub(float a, float b) { return element::bf16_fma(b, -1.0f, a); }
+FXF_DEVICE float bf16_mul(float a, float b) { return element::bf16_fma(a, b, -0.0f); }
+
+// A quotient of two 8-bit significands is at least 2^-17 of itself from a tie, so a rough one rounds the same way.
+// The scale keeps the reciprocal a normal number.
+FXF_DEVICE float bf16_div(float a, float b) {
+  const float scale = fabsf(b) < 0x1p-64f ? 0x1p32f : fabsf(b) > 0x1p64f ? 0x1p-32f : 1.0f;
+  return round_to<bf16>(a * approx_reciprocal(b * scale) * scale);
+}
+
 // ---- Floats
 
 // Divides each by the same number, with the bits that `/` gives in a third of its instructions. Given the
@@ -329,6 +351,7 @@ FXF_DEVICE T digamma(T x) {
 
 template <class T> FXF_DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 template <class T> FXF_DEVICE T silu(T x) { return x / (1 + exp(-x)); }
+template <class T> FXF_DEVICE T log_sigmoid(T x) { return minimum(x, T(0)) - log1p(exp(-fabs(x))); }
 template <class T> FXF_DEVICE T gelu(T x) { return x * T(0.5) * (1 + erf(x * T(element::sqrt_half))); }
 
 namespace element {
@@ -364,8 +387,10 @@ FXF_DEVICE T gelu_tanh_backward(T grad, T x) {
 // ---- Relaxed ops, of at most two special-function instructions each. docs/numerics.md has their bounds.
 
 template <class T> FXF_DEVICE T fast_exp(T x) { return exp(x); }
+template <class T> FXF_DEVICE T fast_expm1(T x) { return expm1(x); }
 template <class T> FXF_DEVICE T fast_reciprocal(T x) { return 1 / x; }
 template <class T> FXF_DEVICE T fast_sigmoid(T x) { return sigmoid(x); }
+template <class T> FXF_DEVICE T fast_log_sigmoid(T x) { return log_sigmoid(x); }
 template <class T> FXF_DEVICE T fast_silu(T x) { return silu(x); }
 template <class T> FXF_DEVICE T fast_gelu(T x) { return gelu(x); }
 template <class T> FXF_DEVICE T fast_gelu_tanh(T x) { return gelu_tanh(x); }
@@ -380,6 +405,16 @@ FXF_DEVICE float fast_reciprocal(float x) { return approx_reciprocal(x); }
 FXF_DEVICE float fast_sigmoid(float x) {
   const float root = approx_rsqrt(1 + fast_exp(-x));
   return root * root;
+}
+
+FXF_DEVICE float fast_expm1(float x) {
+  return fabs(x) < 0.0625f ? x * element::polynomial(x, 1, 1 / 2., 1 / 6.) : fast_exp(x) - 1;
+}
+
+// The polynomial is a minimax fit of log1p(t) / t on [0, 1]. The factor 2^16 delays underflow.
+FXF_DEVICE float fast_log_sigmoid(float x) {
+  const float t = approx_exp2(fma(fabs(x), float(-element::log2_e), 16.0f)) * 0x1p-16f;
+  return fma(-t, element::polynomial(t, 0.9999916, -0.4993616, 0.3252077, -0.2100506, 0.1012236, -0.0238695), minimum(x, 0.0f));
 }
 
 FXF_DEVICE float fast_silu(float x) { return x * fast_sigmoid(x); }

@@ -181,6 +181,12 @@ inline u32 to_f16(float x) {
 inline u32 to_f16x2(float low, float high) { return to_f16(low) | to_f16(high) << 16; }
 inline u32 to_bf16x2(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 
+// It rounds twice, which makes no difference to a plain sum or product.
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  const auto half = [=](int at) { return from_bf16(a >> at) * from_bf16(b >> at) + from_bf16(c >> at); };
+  return to_bf16x2(half(0), half(16));
+}
+
 // Adding -0 leaves the bits alone, so that a neighbour outside the tensor is never changed.
 inline u32 fetch_add_pair(u16* p, u32 pair, float (*from)(u16), u32 (*to)(float)) {
   u32& word = checked_word<u32>(p);

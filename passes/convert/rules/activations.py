@@ -96,12 +96,12 @@ def _prelu_backward(call: Call, grad: Value, x: Value, slope: Value) -> tuple[Va
 
 @formula(aten.elu)
 def _elu(call: Call, x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
-    return where(x > 0, x * scale, apply("expm1", x * input_scale) * (alpha * scale))
+    return where(x > 0, x * scale, _relaxed(call, "expm1", x * input_scale) * (alpha * scale))
 
 
 @formula(aten.celu)
 def _celu(call: Call, x: Value, alpha: Value) -> Value:
-    return where(x > 0, x, apply("expm1", x * (1 / alpha)) * alpha)
+    return where(x > 0, x, _relaxed(call, "expm1", x * (1 / alpha)) * alpha)
 
 
 @formula(aten.elu_backward)
@@ -159,7 +159,9 @@ def _shrink_backward(call: Call, grad: Value, x: Value, limit: Value) -> Value:
 
 @formula(aten.softplus)
 def _softplus(call: Call, x: Value, beta: Value, threshold: Value) -> Value:
-    return where(x * beta > threshold, x, apply("log1p", apply("exp", x * beta)) / beta)
+    scaled = x * beta
+    smooth = -apply("fast_log_sigmoid", -scaled) if call.may_approximate else apply("log1p", apply("exp", scaled))
+    return where(scaled > threshold, x, smooth / beta)
 
 
 @formula(aten.softplus_backward)
@@ -178,13 +180,9 @@ def _mish_backward(call: Call, grad: Value, x: Value) -> Value:
     return grad * fma(x * _relaxed(call, "sigmoid", x), fma(-gate, gate, 1), gate)
 
 
-def log_sigmoid(x: Value) -> Value:
-    return apply("minimum", x, 0) - apply("log1p", apply("exp", -apply("abs", x)))
-
-
 @formula(aten.log_sigmoid_forward)
 def _log_sigmoid(call: Call, x: Value) -> tuple[Value, Value]:
-    return log_sigmoid(x), apply("exp", -apply("abs", x))  # on CUDA the second result is empty
+    return _relaxed(call, "log_sigmoid", x), apply("exp", -apply("abs", x))  # on CUDA the second result is empty
 
 
 @formula(aten.log_sigmoid_backward)

@@ -8,7 +8,6 @@ from fx_fuser.ir.index import Index
 from fx_fuser.ir.value import Value, apply, fma, gather, lift, positions, resized, where
 from fx_fuser.passes.convert.operands import Scalar, rounded
 from fx_fuser.passes.convert.registry import Call, aten, rule
-from fx_fuser.passes.convert.rules.activations import log_sigmoid
 from fx_fuser.passes.convert.rules.indexing import along, checked
 
 _NONE, _MEAN = 0, 1  # ATen's reductions; the third is the sum
@@ -142,7 +141,7 @@ def _binary_cross_entropy_with_logits(
     call: Call, x: Value, target: Value, weight: Value | None, positive_weight: Value | None, reduction: int
 ) -> Value:
     x, t = x.to(call.opmath), target.to(call.opmath)
-    log_p = log_sigmoid(x)
+    log_p = apply("log_sigmoid", x)
     if positive_weight is not None:
         log_p *= fma(positive_weight.to(x.dtype) - 1, t, 1)
     return _reduced(_weighted(fma(1 - t, x, -log_p), weight), reduction)
