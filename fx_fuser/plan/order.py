@@ -6,15 +6,17 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Symbol
 from fx_fuser.plan.part import address_axes, extent
-from fx_fuser.plan.scalars import Access, Lookup, Store
+from fx_fuser.plan.scalars import Access, Load, Lookup, Store
 
 _FAR = float("inf")
 _IRREGULAR = 0.5  # indices from data move an address by a step or more, and never make a vector
 
 
 def traffic(access: Access, facts: Facts) -> int:
-    """The bytes that an access touches over the whole domain."""
-    return facts.hint(extent(address_axes(access))) * access.dtype.itemsize
+    """The bytes that an access touches over the whole domain. Lookups in a small table touch only the table."""
+    count = facts.hint(extent(address_axes(access)))
+    is_lookup = isinstance(access, Load) and len(access.operands) > 1
+    return (min(count, facts.hint(access.buffer.span)) if is_lookup else count) * access.dtype.itemsize
 
 
 def steps(access: Access, facts: Facts) -> dict[Symbol, float]:

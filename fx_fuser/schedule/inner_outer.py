@@ -18,6 +18,8 @@ from fx_fuser.schedule.schedule import Schedule, Tiling
 from fx_fuser.target import VECTOR_BYTES, WARP
 
 _REGISTER_FILE = 1 << 16
+_GRAIN = 4 * WARP  # the file has four equal quarters, and a warp lies in one
+_BYTES_IN_FLIGHT = 24 << 10  # for each processor; with 20 KB an H200 is 13% slower
 _SPARE_REGISTERS = 28  # for addresses, row statistics and the values in flight
 _FREE_INVARIANTS = 2  # a weight and a bias, which stay packed, fit in those too
 _BLOCKS = (128, 256, 512)  # small blocks wait less at their barriers, and use the register file more evenly
@@ -42,18 +44,20 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     # A thread needs its share of two rows at the least, and runs best with room to unpack one of them.
     needed, comfortable = held + 2 * packed + 4, held + 4 * packed
 
-    def strain(team: tuple[int, int]) -> tuple[float, bool]:
-        """How far a block overfills the register file, and whether it would be alone there with few loads in flight."""
-        threads, unroll = team
-        share = (_SPARE_REGISTERS + unroll * comfortable) * threads / _REGISTER_FILE
-        return max(1, share), share > 0.5 and unroll == 1
+    def strain(schedule: Schedule) -> tuple[float, bool]:
+        """How far a block overfills the register file, and whether a processor would have too few loads in flight."""
+        threads, unroll = schedule.threads, schedule.tilings[-1].unroll
+        share = (_SPARE_REGISTERS + unroll * comfortable) * (threads + -threads % _GRAIN) / _REGISTER_FILE
+        in_flight = schedule.occupancy * threads * unroll * cols.vector * problem.loaded_bytes
+        return max(1, share), in_flight < _BYTES_IN_FLIGHT
 
     # With more states for each column, fewer vectors for each thread leave room for more warps.
     # Narrow vectors take more copies to keep as many bytes in flight, as long as a whole warp still shares a row.
     narrowness = min(VECTOR_BYTES // problem.major[0].dtype.itemsize, length // (2 * WARP)) // cols.vector
     wanted = (2 if carried == 1 else 1) * max(1, narrowness)
     teams = row_teams(max(1, length // cols.vector), wanted, max(1, 200 // needed))[:4]
-    for threads, unroll in sorted(teams, key=strain):
+    schedules = []
+    for threads, unroll in teams:
         for block in _BLOCKS:
             down = max(1, block // threads)
             size = down * threads
@@ -69,7 +73,8 @@ def propose(problem: Problem) -> Iterator[Schedule]:
                 Tiling(problem.among(outer), threads=down, blocks=blocks, steps=None),
                 replace(cols, threads=threads, unroll=unroll, blocks=1),
             )
-            yield Schedule("inner_outer", tilings, prefetch=True, recompute=True, occupancy=occupancy)
+            schedules.append(Schedule("inner_outer", tilings, prefetch=True, recompute=True, occupancy=occupancy))
+    yield from sorted(schedules, key=strain)
 
 
 def _blocks_for_each(batches: int, resident: int) -> int:

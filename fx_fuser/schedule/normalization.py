@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from math import log2
 
 from fx_fuser.ir.index import Symbol
@@ -14,6 +15,7 @@ from fx_fuser.target import WARP
 
 _ROOMY_THREADS = 768  # on a processor, which leaves each 80 registers
 _BLOCK = 128  # the least threads in a block
+_LARGE_BLOCK = 384  # a larger one can be left alone on a processor, with nothing to hide its barriers
 _BYTES_IN_FLIGHT = 64  # for each thread
 _MAX_REGISTER_BYTES = 160  # of a row, in one thread
 _MAX_REGISTER_ROW = 48 << 10
@@ -43,7 +45,8 @@ def row_teams(vectors: int, wanted_unroll: float, max_unroll: int) -> list[tuple
         threads, unroll = choice
         idle = threads * unroll / vectors - 1
         scattered = 0 if threads >= min(8, vectors) else 0.25 if threads == 4 else 1
-        return 6 * idle + abs(log2(unroll / wanted_unroll)) + 0.7 * (threads > WARP) + (threads > 512) + 2 * scattered
+        bulk = 0.7 * (threads > WARP) + 0.5 * (threads > _LARGE_BLOCK) + (threads > 512)
+        return 6 * idle + abs(log2(unroll / wanted_unroll)) + bulk + 2 * scattered
 
     counts = (1, 2, 4, 8, 16, *range(WARP, 1024 + 1, WARP))
     fewest = {-(-vectors // threads): threads for threads in reversed(counts)}
@@ -70,6 +73,7 @@ def _rows_in_registers(problem: Problem, kept: tuple[Symbol, ...], cols: Tiling,
         tight = unroll * cols.vector * kept_values > _LIVE_VALUES
         # Told that it has registers to spare, ptxas keeps a small tile's loads ahead of the reduction.
         occupancy = _ROOMY_THREADS // (tilings[0].threads * threads) if unroll == 1 else 0
+        occupancy = 2 if _LARGE_BLOCK < threads <= 512 else occupancy
         yield Schedule("normalization", tilings, recompute=tight, occupancy=occupancy)
         yield Schedule("normalization", tilings, recompute=not tight)
 
@@ -91,12 +95,12 @@ def _rows_in_shared_memory(
 def _columns_in_registers(problem: Problem, reduced: frozenset[Symbol], height: int) -> Iterator[Schedule]:
     cols = problem.vectorized(problem.apart_from(reduced))
     max_unroll = max(1, min(8, _MAX_REGISTER_BYTES // (problem.loaded_bytes * cols.vector)))
-    for widest in (WARP, 16, 8):
+    for most_threads, widest in product((256, 512), (WARP, 16, 8)):
         across = strip_width(problem.facts.hint(cols.vectors), widest)
         down = max(
             power_of_two_at_least(-(-height // max_unroll)), min(_BLOCK // across, power_of_two_at_least(height))
         )
-        if across * down <= 512:
+        if across * down <= most_threads:
             rows = Tiling(problem.among(reduced), threads=down, unroll=-(-height // down), blocks=1)
             tilings = rows, replace(cols, threads=max(across, WARP // down))
             yield Schedule("normalization", tilings, recompute=rows.unroll * cols.vector > _LIVE_VALUES)

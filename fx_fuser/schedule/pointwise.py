@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fx_fuser.ir import index as ix
 from fx_fuser.plan.part import address_axes, extent
 from fx_fuser.plan.scalars import TRUE, Load
 from fx_fuser.schedule.problem import Problem
@@ -58,21 +59,27 @@ def _sharing_broadcasts(problem: Problem, sizes: list[int]) -> Iterator[Schedule
     """Unroll along an axis that heavy operands ignore, such as per-channel statistics, and load those once."""
     order = problem.order
     along = [load for load in problem.part.find(Load) if load not in problem.major and load.axes]
+    lanes = _inner_tiling(problem).vector
 
-    def shared_bytes(place: int) -> int:
+    def cost(load: Load) -> float:
+        """An operand that runs along another axis is loaded element by element, or once for all of a vector."""
+        if problem.innermost(load) is order[-1]:
+            return load.dtype.itemsize
+        is_steady = order[-1] not in load.axes and ix.divides(lanes, extent(order[-1:]))
+        return 4 * load.dtype.itemsize / (lanes if is_steady else 1)
+
+    def shared_bytes(place: int) -> float:
         inside = frozenset(order[place + 1 :])
         ignoring = (load for load in along if order[place] not in (axes := address_axes(load)) and axes & inside)
-        # An operand that runs along another axis is loaded element by element.
-        costs = (load.dtype.itemsize * (1 if problem.innermost(load) is order[-1] else 4) for load in ignoring)
-        return sum(costs) * (problem.facts.hint(extent([order[place]])) >= 4)
+        return sum(map(cost, ignoring)) * (problem.facts.hint(extent([order[place]])) >= 4)
 
     place = max(range(len(order) - 1), key=shared_bytes, default=None)
     if place is None or shared_bytes(place) < _SHARED_BYTES * problem.loaded_bytes:
         return
     cols, height = problem.vectorized(order[place + 1 :]), problem.facts.hint(extent([order[place]]))
-    if cols.vector < _inner_tiling(problem).vector:
+    if cols.vector < lanes:
         return
-    deepest = power_of_two_at_most(min(4, height, 128 // (problem.loaded_bytes * cols.vector)))
+    deepest = power_of_two_at_most(min(4 if cols.vector > 1 else 8, height, 128 // (problem.loaded_bytes * cols.vector)))
     for unroll in dict.fromkeys((deepest, 2, 8)):
         for threads in sizes:
             across = strip_width(problem.facts.hint(cols.vectors), threads)

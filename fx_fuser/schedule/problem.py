@@ -68,7 +68,7 @@ class Problem:
 
     def innermost(self, access: Access) -> Symbol | None:
         distances = steps(access, self.facts)
-        return min(self.among(distances), key=distances.__getitem__, default=None)
+        return min(reversed(self.among(distances)), key=distances.__getitem__, default=None)
 
     def stores_agree(self) -> bool:
         """Whether every large store runs along the axis that most bytes do."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 from fx_fuser.ir.index import Symbol
 from fx_fuser.plan.order import traffic
 from fx_fuser.plan.part import Part, extent
+from fx_fuser.plan.scalars import Load
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
 from fx_fuser.schedule.shared import state_bytes
@@ -55,10 +56,15 @@ def _state_words(part: Part) -> int:
 
 
 def _in_cluster(problem: Problem, schedule: Schedule, reduced: frozenset[Symbol]) -> Schedule | None:
-    """A few blocks can meet in a cluster, which saves the second launch."""
+    """A few blocks can meet in a cluster, which saves the second launch.
+
+    Not down long columns, where each lane fetches its own states from every peer: 89 us against 52 on an H200.
+    """
     split = next(tiling for tiling in schedule.tilings if tiling.within(reduced))
     blocks = split.blocks or 1
     if reduced not in problem.part.reduced or not 1 < blocks <= problem.target.max_cluster:
+        return None
+    if problem.order[-1] not in reduced and traffic(problem.major[0], problem.facts) > _LATENCY_BOUND_BYTES:
         return None
     even = replace(split, blocks=power_of_two_at_most(blocks), steps=None)
     return replace(schedule, tilings=tuple(even if t is split else t for t in schedule.tilings), cluster=True)
@@ -118,7 +124,8 @@ def _within_registers(problem: Problem, reduced: frozenset[Symbol], cols: Tiling
 
 
 def _unroll(problem: Problem, vectorized: Tiling, in_flight: int) -> int:
-    return power_of_two_at_most(min(8, in_flight // (problem.loaded_bytes * vectorized.vector)))
+    most = 16 if sum(isinstance(access, Load) for access in problem.major) == 1 else 8
+    return power_of_two_at_most(min(most, in_flight // (problem.loaded_bytes * vectorized.vector)))
 
 
 def _spread(problem: Problem, tiling: Tiling, vectors: int, room: int) -> Tiling:

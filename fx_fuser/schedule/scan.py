@@ -22,5 +22,5 @@ def propose(problem: Problem) -> Iterator[Schedule]:
         yield Schedule("scan", (Tiling(kept, threads=max(1, _BLOCK // team)), along))
     else:
         team = min(WARP, idle, power_of_two_at_least(length))
-        along = Tiling((axis,), threads=team, unroll=min(4, -(-length // team)), blocks=1, steps=None)
+        along = Tiling((axis,), threads=team, unroll=min(8, -(-length // team)), blocks=1, steps=None)
         yield Schedule("scan", (along, Tiling(kept, threads=max(WARP, _BLOCK // team))))

@@ -14,6 +14,7 @@ from fx_fuser.plan.part import extent
 from fx_fuser.plan.scalars import Store
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least
+from fx_fuser.target import VECTOR_BYTES
 
 _SHORTEST_SIDE = 8
 _BLOCK_BYTES = 12 << 10  # the least that a block moves
@@ -36,9 +37,7 @@ def propose(problem: Problem) -> Iterator[Schedule]:
         widest = replace(widest, vector=widest.vector // 2)
     batch = Tiling(problem.apart_from((down, across)))
     moved = sum(access.dtype.itemsize for access in problem.major)
-    # Short vectors down the square keep the registers few. Neighbouring warps find the rest of each sector in L1.
-    # Without vectors across, a row's runs are short, and wider blocks keep them whole.
-    narrowings, sizes, widths = ((4, 2, 1), (256, 128), (8, 16)) if cols.vector > 2 else ((1, 2), (512, 256), (64, 32))
+    narrowings, sizes, widths = _shapes(problem, down, cols)
     for narrower, threads, width in product(narrowings, (problem.block_threads or sizes[0], sizes[1]), widths):
         lanes = max(min(2, widest.vector), widest.vector // narrower) * (2 if threads < 256 and narrower > 2 else 1)
         unroll = power_of_two_at_least(-(-_BLOCK_BYTES // (threads * lanes * cols.vector * moved)))
@@ -47,6 +46,19 @@ def propose(problem: Problem) -> Iterator[Schedule]:
         tall = min(threads // wide, power_of_two_at_least(-(-problem.facts.hint(rows.vectors) // rows.unroll)))
         tilings = (replace(batch, threads=threads // (wide * tall)), replace(rows, threads=tall))
         yield Schedule("transpose", (*tilings, replace(cols, threads=wide)))
+
+
+def _shapes(problem: Problem, down: Symbol, cols: Tiling) -> tuple[tuple[int, ...], ...]:
+    """Best first: by how much to shorten the vectors down the square, the threads of a block, and those across it."""
+    if cols.vector <= 2:  # a row's runs are short, and wider blocks keep them whole
+        return (1, 2), (512, 256), (64, 32)
+    stores = [access for access in problem.major if isinstance(access, Store)]
+    if any(problem.innermost(store) is down for store in stores):  # a warp must fill the sectors that it writes
+        return (2, 1), (256, 128), (8, 16)
+    if all(cols.vector * store.dtype.itemsize < VECTOR_BYTES for store in stores):  # 16 threads make a cache line
+        return (2, 4, 1), (256, 128), (16, 8)
+    # Short vectors keep the registers few. Neighbouring warps find the rest of each sector in L1.
+    return (4, 2, 1), (256, 128), (8, 16)
 
 
 def _side(problem: Problem, axis: Symbol) -> Tiling:

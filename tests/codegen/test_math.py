@@ -180,7 +180,7 @@ def test_bf16_arithmetic_has_the_bits_of_float32_rounded(name, device):
     exponents = range(256) if device == "cuda" else (0, 1, 62, 120, 127, 129, 191, 254, 255)
     bits = torch.tensor(exponents)[:, None] << 7 | torch.arange(128)
     values = bits.flatten().to(device, torch.int16).view(torch.bfloat16).float()
-    for some in values.split(2048):
+    for some in values.split(256):
         a, b = torch.cartesian_prod(some, torch.cat((values, -values[::3]))).unbind(1)
         (actual,) = compute(f"narrow_{name}", [(torch.float32, f"bf16_{name}(a, b)")], [a, b, b])
         expected = OPS[name].reference(a, b).bfloat16().float()

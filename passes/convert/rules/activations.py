@@ -160,7 +160,7 @@ def _shrink_backward(call: Call, grad: Value, x: Value, limit: Value) -> Value:
 @formula(aten.softplus)
 def _softplus(call: Call, x: Value, beta: Value, threshold: Value) -> Value:
     scaled = x * beta
-    smooth = -apply("fast_log_sigmoid", -scaled) if call.may_approximate else apply("log1p", apply("exp", scaled))
+    smooth = 0 - apply("fast_log_sigmoid", -scaled) if call.may_approximate else apply("log1p", apply("exp", scaled))
     return where(scaled > threshold, x, smooth / beta)
 
 
