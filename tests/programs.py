@@ -54,6 +54,12 @@ def layer_norm(x, weight, bias):
     return F.layer_norm(x, weight.shape, weight, bias)
 
 
+def norm_in_blocks(x, weight):
+    blocks = rms_norm(x, weight).float().unflatten(-1, (-1, 40))
+    scale = blocks.abs().amax(-1, keepdim=True)
+    return blocks / scale, scale, x.float().square().mean(-1)
+
+
 def softmax(x):
     return x.softmax(-1)
 

@@ -3,13 +3,14 @@
     for each step along the kept axes:
         for each pass over the reduced axes:
             for each step along them:   load a tile; compute; accumulate; in the last pass, store
-            combine the states of the threads that share a row
-        store the rows' results
+            combine the states of the threads that share a row, or a group within it
+        store the results of the rows and groups
     combine and store the columns' results, if the kept axes are reduced too
 
 A pointwise part is the case of one pass and no reduced axes.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -32,8 +33,11 @@ from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.layout import unflatten
 from fx_fuser.plan.part import Part
 from fx_fuser.plan.scalars import Accumulate, Apply, Prefix, Scalar, Store
+from fx_fuser.schedule.passes import row_axes
 from fx_fuser.schedule.schedule import Schedule
 from fx_fuser.schedule.tile import Tile, cursors_of
+
+_NO_AXES = frozenset[Symbol]()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,20 +67,21 @@ class _Lowering:
         self.tile = Tile(part, cursors)
         self.residence = Residence(part, schedule, self.tile, self.walks, self.memory, self.values)
 
-        # Where there are two sets of reduced axes, a row is the inner one.
-        by_depth = sorted(part.reduced, key=lambda over: schedule.tilings[-1].within(over))
-        self.row_axes = by_depth[-1] if by_depth else frozenset([part.scanned] if part.scanned else [])
-        self.row_team = self._team(self.row_axes)
+        self.row_axes = row_axes(part, schedule)
+        self.teams = {over: self._team(over) for over in (*part.reduced, self.row_axes)}
+        self.row_team = self.teams[self.row_axes]
         self.scans: dict[Prefix, str] = {}
 
     def run(self) -> Body:
         part, team = self.part, self.row_team
-        carried = [state for state in part.reductions if state.over != self.row_axes]
-        column_team = self._team(carried[0].over) if carried else team
-        at_end = [store for store in part.stores if carried and not store.axes & carried[0].over]
-        per_row = [store for store in part.stores if team.reduced and not store.axes & self.row_axes]
-        per_row = [store for store in per_row if store not in at_end]
-        per_point = [store for store in part.stores if store not in at_end and store not in per_row]
+        carried = [state for state in part.reductions if not state.over <= self.row_axes]
+        columns = carried[0].over if carried else _NO_AXES
+        column_team = self.teams[columns or self.row_axes]
+        stores: dict[frozenset[Symbol], list[Store]] = defaultdict(list)  # by the reduced axes that they ignore
+        for store in part.stores:
+            ignored = (over for over in self.teams if over and not store.axes & over)
+            stores[max(ignored, key=lambda over: (over == columns, len(over)), default=_NO_AXES)].append(store)
+        per_point, at_end = stores.pop(_NO_AXES, []), stores.pop(columns, [])
 
         self._locate()
         for state in carried:
@@ -92,7 +97,8 @@ class _Lowering:
                 if ahead:
                     self.residence.advance(walk)
             self._passes(per_point, carried)
-            self._sweep(self.tile, team.kept, per_row, guards=team.leads)
+            for over, results in stores.items():
+                self._sweep(self.tile, self.teams[over].kept, results, guards=self.teams[over].leads)
         column_team.combine(carried, for_all=False)
         self._sweep(self.tile, column_team.kept, at_end, guards=column_team.leads)
         prune(self.scopes.root)
@@ -142,12 +148,13 @@ class _Lowering:
                 self.scopes.emit(f"// Pass {number} of {last}")
             self.residence.begin_pass(number)
             for state in finishing:
-                team.declare(state)
+                self.teams[state.over].declare(state)
             if number == last:
                 self._pass(stores, [*finishing, *carried])
             else:
                 self._pass((), finishing)
-            team.combine(finishing, for_all=number < last, lap=lap)
+            for over, sharers in self.teams.items():
+                sharers.combine([state for state in finishing if state.over == over], for_all=number < last, lap=lap)
             if team.blocks > 1 and number == max(state.stage for state in states):
                 self.scopes.emit("sync_cluster();  // no block may exit while another reads its shared memory")
 

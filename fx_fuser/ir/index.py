@@ -182,9 +182,17 @@ def ceil_div(x: Index, divisor: Index) -> Index:
 
 
 def minimum(a: Index, b: Index) -> Index:
-    if at_most(a, b):
+    if all(at_most(a, limit) for limit in _least_of(b)):
         return a
-    return b if at_most(b, a) else Binary("min", a, b).expr
+    return b if a in _least_of(b) or at_most(b, a) else Binary("min", a, b).expr
+
+
+def _least_of(x: Index) -> tuple[Index, ...]:
+    """The values of which `x` is the minimum."""
+    match terms(x):
+        case [((Binary("min", left, right),), 1)]:
+            return left, right
+    return (x,)
 
 
 def maximum(a: Index, b: Index) -> Index:

@@ -139,7 +139,7 @@ def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
     pending = [part]
     while pending:
         part = pending.pop(0)
-        if unrolled := _unroll_equal_pieces(part, axes) or _unroll_short_run(part, facts):
+        if unrolled := _unroll_equal_pieces(part, axes) or _unroll_short_run(part, facts) or _unroll_overlap(part):
             pending.insert(0, simplify(unrolled, axes))
         elif len(finished) + len(pending) < _MAX_CUTS and (pieces := _cut(part, axes, facts)):
             pending[:0] = [simplify(piece, axes) for piece in pieces]
@@ -190,6 +190,18 @@ def _unroll_short_run(part: Part, facts: Facts) -> Part | None:
         if short and any(part.covers(access) and steps(access, facts)[axis] == 1 for access in part.accesses):
             return unroll(part, axis)
     return None
+
+
+def _unroll_overlap(part: Part) -> Part | None:
+    """Neighbours that read mostly the same elements go to one thread, as those of a strided pool's gradient do."""
+    pairs = [axis for axis in part.axes if _can_unroll(part, [axis], extent([axis]), 2)]
+    long = frozenset(part.axes).difference(pairs)
+
+    def large_loads(of: Part) -> int:
+        return sum(load.axes >= long for load in of.find(Load))
+
+    unrolled = (unroll(part, axis) for axis in pairs if long and not part.reductions)
+    return next((both for both in unrolled if large_loads(both) < 1.5 * large_loads(part)), None)
 
 
 def _cut(part: Part, axes: Axes, facts: Facts) -> list[Part]:

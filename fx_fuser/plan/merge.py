@@ -97,9 +97,9 @@ def _finishes(part: Part, scan: Part) -> bool:
 
 
 def _has_schedule(part: Part) -> bool:
-    """Whether one domain can serve: it reduces rows, or rows and columns, and stores at most once per result."""
+    """Whether one domain can serve: it reduces rows, and perhaps columns or groups, and stores each result once."""
     everything = frozenset(part.axes)
-    if len(part.reduced) > 2 or (len(part.reduced) == 2 and part.reduced[0] & part.reduced[1]):
+    if len(part.reduced) > 2 or (len(part.reduced) == 2 and part.reduced[0] & part.reduced[1] and not part.is_nested):
         return False
     levels = {everything, *(everything - over for over in part.reduced)}
     return all(store.axes in levels and store.axes == address_axes(store) for store in part.stores)

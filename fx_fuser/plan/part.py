@@ -49,6 +49,11 @@ class Part:
         return list(dict.fromkeys(state.over for state in self.reductions))
 
     @cached_property
+    def is_nested(self) -> bool:
+        """Whether it reduces both rows and groups within them, as a norm that is quantized in blocks does."""
+        return len(self.reduced) == 2 and (self.reduced[0] < self.reduced[1] or self.reduced[1] < self.reduced[0])
+
+    @cached_property
     def scanned(self) -> Symbol | None:
         return next((prefix.axis for prefix in self.find(Prefix)), None)
 

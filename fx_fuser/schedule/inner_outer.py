@@ -19,7 +19,7 @@ from fx_fuser.target import VECTOR_BYTES, WARP
 
 _REGISTER_FILE = 1 << 16
 _GRAIN = 4 * WARP  # the file has four equal quarters, and a warp lies in one
-_BYTES_IN_FLIGHT = 24 << 10  # for each processor; with 20 KB an H200 is 13% slower
+_BYTES_IN_FLIGHT = 24 << 10  # with 20 KB a lone block is 13% slower on an H200 than two blocks are
 _SPARE_REGISTERS = 28  # for addresses, row statistics and the values in flight
 _FREE_INVARIANTS = 2  # a weight and a bias, which stay packed, fit in those too
 _BLOCKS = (128, 256, 512)  # small blocks wait less at their barriers, and use the register file more evenly
@@ -45,11 +45,11 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     needed, comfortable = held + 2 * packed + 4, held + 4 * packed
 
     def strain(schedule: Schedule) -> tuple[float, bool]:
-        """How far a block overfills the register file, and whether a processor would have too few loads in flight."""
+        """How far a block overfills the register file, and whether it would be alone there with few loads in flight."""
         threads, unroll = schedule.threads, schedule.tilings[-1].unroll
         share = (_SPARE_REGISTERS + unroll * comfortable) * (threads + -threads % _GRAIN) / _REGISTER_FILE
-        in_flight = schedule.occupancy * threads * unroll * cols.vector * problem.loaded_bytes
-        return max(1, share), in_flight < _BYTES_IN_FLIGHT
+        in_flight = threads * unroll * cols.vector * problem.loaded_bytes
+        return max(1, share), schedule.occupancy == 1 and in_flight < _BYTES_IN_FLIGHT
 
     # With more states for each column, fewer vectors for each thread leave room for more warps.
     # Narrow vectors take more copies to keep as many bytes in flight, as long as a whole warp still shares a row.

@@ -12,12 +12,19 @@ from fx_fuser.plan.scalars import Accumulate, Scalar
 from fx_fuser.schedule.schedule import Schedule
 
 
+def row_axes(part: Part, schedule: Schedule) -> frozenset[Symbol]:
+    """The axes that a pass walks. Of two reduced sets it is the one with the last tiling, and then the larger."""
+    if part.scanned:
+        return frozenset([part.scanned])
+    return max(part.reduced, key=lambda over: (schedule.tilings[-1].within(over), len(over)), default=frozenset())
+
+
 def reused_values(part: Part, row: frozenset[Symbol]) -> dict[int, list[Scalar]]:
     """For each pass, counted from one, the values of each element that it computes and a later pass needs."""
     last: list[Scalar] = [store for store in part.stores if all(store.axes & over for over in part.reduced)]
     roots: dict[int, list[Scalar]] = defaultdict(list)
     for state in part.reductions:
-        (roots[state.stage] if state.over == row else last).extend(state.operands)
+        (roots[state.stage] if state.over <= row else last).extend(state.operands)
     roots[max([*roots, *(root.stage + 1 for root in last)])] += last
 
     first_pass: dict[Scalar, int] = {}
@@ -27,7 +34,8 @@ def reused_values(part: Part, row: frozenset[Symbol]) -> dict[int, list[Scalar]]
         return value in first_pass and not value.axes.isdisjoint(row) and _takes_work(value)
 
     def needed(value: Scalar) -> tuple[Scalar, ...]:
-        return () if is_reused(value) or value.axes.isdisjoint(row) else value.operands
+        is_finished = value.axes.isdisjoint(row) or (isinstance(value, Accumulate) and value.over)
+        return () if is_finished or is_reused(value) else value.operands
 
     for number in sorted(roots):
         values = postorder(roots[number], needed)

@@ -79,7 +79,9 @@ def _sharing_broadcasts(problem: Problem, sizes: list[int]) -> Iterator[Schedule
     cols, height = problem.vectorized(order[place + 1 :]), problem.facts.hint(extent([order[place]]))
     if cols.vector < lanes:
         return
-    deepest = power_of_two_at_most(min(4 if cols.vector > 1 else 8, height, 128 // (problem.loaded_bytes * cols.vector)))
+    deepest = power_of_two_at_most(
+        min(4 if cols.vector > 1 else 8, height, 128 // (problem.loaded_bytes * cols.vector))
+    )
     for unroll in dict.fromkeys((deepest, 2, 8)):
         for threads in sizes:
             across = strip_width(problem.facts.hint(cols.vectors), threads)

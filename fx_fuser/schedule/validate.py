@@ -6,7 +6,7 @@ from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.plan.part import Part
 from fx_fuser.plan.scalars import Accumulate, reachable, within_pass
-from fx_fuser.schedule.passes import suited
+from fx_fuser.schedule.passes import row_axes, suited
 from fx_fuser.schedule.schedule import Schedule, Tiling
 from fx_fuser.schedule.shared import shared_bytes, stages, team_slots, walks_again
 from fx_fuser.schedule.split import unfinished
@@ -34,7 +34,7 @@ def validate(part: Part, schedule: Schedule, target: Target, facts: Facts | None
     if part.scanned:
         _check_scan(part.scanned, schedule)
     elif len(part.reduced) == 2:
-        _check_rows_and_columns(part, schedule)
+        _check_two_sets(part, schedule)
     elif part.reduced:
         _check_reduction(part, schedule, target)
     for over in [frozenset({part.scanned})] if part.scanned else part.reduced:
@@ -124,7 +124,7 @@ def _check_peeling(part: Part, schedule: Schedule) -> None:
 
 def _check_prefetch(part: Part, schedule: Schedule) -> None:
     """The next rows are loaded at the top of the loop over them, before any loop along them, or any edge."""
-    row = frozenset({part.scanned} if part.scanned else _rows_last(part, schedule)[-1] if part.reduced else ())
+    row = row_axes(part, schedule)
     kept = [tiling for tiling in schedule.tilings if not tiling.within(row)]
     if schedule.prefetch and kept and kept[-1].loops and kept[-1].unroll == 1:
         looped = any(tiling.loops for tiling in schedule.tilings if tiling.within(row))
@@ -173,22 +173,28 @@ def _check_reduction(part: Part, schedule: Schedule, target: Target) -> None:
         )
 
 
-def _check_rows_and_columns(part: Part, schedule: Schedule) -> None:
-    """A thread keeps its columns' states in registers while it loops over the rows."""
-    columns, rows = _rows_last(part, schedule)
+def _check_two_sets(part: Part, schedule: Schedule) -> None:
     _require(not schedule.cluster, "two sets of reductions cannot use a cluster")
     _require(
         all(t.within(over) or over.isdisjoint(t.axes) for t in schedule.tilings for over in part.reduced),
         "with two sets of reductions, each tiling must hold axes of one set alone",
     )
-    _require(
-        all(t.within(rows) or t.within(columns) or not t.loops for t in schedule.tilings),
-        "with two sets of reductions, a tiling that is in neither cannot loop",
-    )
+    rows = row_axes(part, schedule)
     _require(schedule.tilings[-1].within(rows), "with two sets of reductions, the last tiling must be in one")
     _require(
         all(tiling.block_count == 1 and not tiling.loops for tiling in schedule.tilings if tiling.within(rows)),
         "with two sets of reductions, a row must fit in one step of one block",
+    )
+    if not part.is_nested:
+        _check_columns(part, schedule, rows)
+
+
+def _check_columns(part: Part, schedule: Schedule, rows: frozenset[Symbol]) -> None:
+    """A thread keeps its columns' states in registers while it loops over the rows."""
+    (columns,) = (over for over in part.reduced if over != rows)
+    _require(
+        all(t.within(rows) or t.within(columns) or not t.loops for t in schedule.tilings),
+        "with two sets of reductions, a tiling that is in neither cannot loop",
     )
     row_terms = (term for state in part.reductions for term in state.operands)
     in_loop = reachable([*(store for store in part.stores if store.axes & columns), *row_terms])
@@ -215,7 +221,3 @@ def _check_team(over: frozenset[Symbol], schedule: Schedule) -> None:
         laps <= 1 or not team_slots(schedule, over),
         "where a team meets in shared memory, only one of the kept tilings can loop",
     )
-
-
-def _rows_last(part: Part, schedule: Schedule) -> list[frozenset[Symbol]]:
-    return sorted(part.reduced, key=schedule.tilings[-1].within)

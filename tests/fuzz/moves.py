@@ -226,6 +226,13 @@ def rows_and_columns(draft, rng):
     _reduce(draft, rng, rng.choice((x, y)), [axis for axis in range(x.rank) if axis not in axes], False)
 
 
+def rows_and_groups(draft, rng):
+    x = draft.pick()
+    y = draft.let(f"{x} - {_reduce(draft, rng, x, [x.rank - 1], True)}")
+    groups = draft.let(f"{y}.unflatten(-1, (-1, {rng.choice((2, 8, 17, 20, 24, 32, 64, 128))}))")
+    draft.let(f"{groups} {rng.choice('-+*')} {_reduce(draft, rng, groups, [x.rank], True)}")
+
+
 def several_reductions(draft, rng):
     """Their axes may nest, cross or leave some unreduced."""
     x = draft.pick(lambda value: value.rank > 1)
@@ -354,6 +361,7 @@ MOVES = (
     (reduce, 10),
     (reduce_and_use, 5),
     (rows_and_columns, 3),
+    (rows_and_groups, 3),
     (several_reductions, 3),
     (softmax, 3),
     (norm, 3),

@@ -4,7 +4,7 @@ namespace fxf {
 // Schedule: normalization
 //   row: [8192] as 8192 blocks
 //   col: [4096] as 4 unrolled x 128 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(128) fused_pow_mean_add_rsqrt_c7184c7901b5(
+extern "C" __global__ void __launch_bounds__(128) fused_pow_mean_add_rsqrt_2064aa46668f(
     const bf16* in0, const bf16* in1, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -50,10 +50,10 @@ extern "C" __global__ void __launch_bounds__(128) fused_pow_mean_add_rsqrt_c7184
     for (int cv = 0; cv < 8; ++cv) {
       const float mul_2 = in0_0[col_u][cv] * rsqrt_0;
       const float rounded_0 = round_to<bf16>(mul_2);
-      const float mul_3 = in1_0[col_u][cv] * rounded_0;
+      const float mul_3 = bf16_mul(in1_0[col_u][cv], rounded_0);
       out0_0[cv] = mul_3;
     }
-    store<8>(&out0[row * 4096 + col * 8], pack<bf16>(out0_0));
+    store<8>(&out0[row * 4096 + col * 8], repack<bf16>(out0_0));
   }
 }
 

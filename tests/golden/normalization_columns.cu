@@ -3,15 +3,15 @@ namespace fxf {
 // Computes: softmax
 // Schedule: normalization
 //   row: [128] as 8 unrolled x 16 threads
-//   col: [65536] as 256 blocks x 32 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(512) fused_softmax_acbe0be4d630(
+//   col: [65536] as 512 blocks x 16 threads x 8 lanes
+extern "C" __global__ void __launch_bounds__(256) fused_softmax_2761db184a58(
     const bf16* in0, bf16* out0) {
   await_predecessor();
   const int block = block_index();
   const int thread = thread_index();
-  const int row_thread = thread / 32;
-  const int col_thread = thread % 32;
-  const int col = block * 32 + col_thread;
+  const int row_thread = thread / 16;
+  const int col_thread = thread % 16;
+  const int col = block * 16 + col_thread;
   Pack<bf16, 8> in0_0[8];
   #pragma unroll
   for (int row_u = 0; row_u < 8; ++row_u) {
@@ -28,10 +28,10 @@ extern "C" __global__ void __launch_bounds__(512) fused_softmax_acbe0be4d630(
   }
   auto* slots_0 = shared_memory<Max<float>>(0);
   #pragma unroll
-  for (int cv = 0; cv < 8; ++cv) Team<16, 32, 512>::publish(max_0[cv], slots_0 + cv * 512);
+  for (int cv = 0; cv < 8; ++cv) Team<16, 16, 256>::publish(max_0[cv], slots_0 + cv * 128);
   sync_block();
   #pragma unroll
-  for (int cv = 0; cv < 8; ++cv) max_0[cv] = Team<16, 32, 512>::collect(slots_0 + cv * 512, true);
+  for (int cv = 0; cv < 8; ++cv) max_0[cv] = Team<16, 16, 256>::collect(slots_0 + cv * 128, true);
 
   // Pass 2 of 3
   float kept_0[8][8];
@@ -46,12 +46,12 @@ extern "C" __global__ void __launch_bounds__(512) fused_softmax_acbe0be4d630(
       kept_0[row_u][cv] = exp_0;
     }
   }
-  auto* slots_1 = shared_memory<Sum<float>>(16384);
+  auto* slots_1 = shared_memory<Sum<float>>(4096);
   #pragma unroll
-  for (int cv = 0; cv < 8; ++cv) Team<16, 32, 512>::publish(sum_0[cv], slots_1 + cv * 512);
+  for (int cv = 0; cv < 8; ++cv) Team<16, 16, 256>::publish(sum_0[cv], slots_1 + cv * 128);
   sync_block();
   #pragma unroll
-  for (int cv = 0; cv < 8; ++cv) sum_0[cv] = Team<16, 32, 512>::collect(slots_1 + cv * 512, true);
+  for (int cv = 0; cv < 8; ++cv) sum_0[cv] = Team<16, 16, 256>::collect(slots_1 + cv * 128, true);
 
   // Pass 3 of 3
   #pragma unroll

@@ -3,7 +3,7 @@ namespace fxf {
 // Computes: add, gelu
 // Schedule: pointwise
 //   item: [8192, 4096] as 16384 blocks x 2 unrolled x 128 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(128) fused_add_gelu_83acf27e2a2c(
+extern "C" __global__ void __launch_bounds__(128) fused_add_gelu_52ea57c51b53(
     const bf16* in0, const bf16* in1, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -23,9 +23,8 @@ extern "C" __global__ void __launch_bounds__(128) fused_add_gelu_83acf27e2a2c(
     float out0_0[8];
     #pragma unroll
     for (int iv = 0; iv < 8; ++iv) {
-      const float add_0 = in0_0[item_u][iv] + in1_0[item_u][iv];
-      const float rounded_0 = round_to<bf16>(add_0);
-      const float gelu_0 = fast_gelu(rounded_0);
+      const float add_0 = bf16_add(in0_0[item_u][iv], in1_0[item_u][iv]);
+      const float gelu_0 = fast_gelu(add_0);
       out0_0[iv] = gelu_0;
     }
     store<8>(&out0[item * 8], pack<bf16>(out0_0));

@@ -3,7 +3,7 @@ namespace fxf {
 // Computes: embedding, add
 // Schedule: pointwise
 //   item: [8192, 1024] as 4096 blocks x 2 unrolled x 128 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(128) fused_embedding_add_7dc275bba52e(
+extern "C" __global__ void __launch_bounds__(128) fused_embedding_add_ea1d21d9c1e0(
     const i64* in0, const bf16* in1, const bf16* in2, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -31,10 +31,10 @@ extern "C" __global__ void __launch_bounds__(128) fused_embedding_add_7dc275bba5
     float out0_0[8];
     #pragma unroll
     for (int iv = 0; iv < 8; ++iv) {
-      const float add_0 = in2_0[item_u][iv] + in1_0[item_u][iv];
+      const float add_0 = bf16_add(in2_0[item_u][iv], in1_0[item_u][iv]);
       out0_0[iv] = add_0;
     }
-    store<8>(&out0[item * 8], pack<bf16>(out0_0));
+    store<8>(&out0[item * 8], repack<bf16>(out0_0));
   }
 }
 

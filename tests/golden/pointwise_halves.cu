@@ -3,7 +3,7 @@ namespace fxf {
 // Computes: split, mul, neg, cat, add
 // Schedule: pointwise
 //   item: [32, 2048, 64] as 4096 blocks x 128 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(128) fused_mul_neg_cat_add_719f9c2bdd04(
+extern "C" __global__ void __launch_bounds__(128) fused_mul_neg_cat_add_e84614865f69(
     const bf16* in0, const bf16* in1, const bf16* in2, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -22,22 +22,18 @@ extern "C" __global__ void __launch_bounds__(128) fused_mul_neg_cat_add_719f9c2b
   float out0_1[8];
   #pragma unroll
   for (int iv = 0; iv < 8; ++iv) {
-    const float mul_0 = in0_0[iv] * in1_0[iv];
-    const float rounded_0 = round_to<bf16>(mul_0);
+    const float mul_0 = bf16_mul(in0_0[iv], in1_0[iv]);
     const float neg_0 = -in0_1[iv];
-    const float mul_1 = neg_0 * in2_0[iv];
-    const float rounded_1 = round_to<bf16>(mul_1);
-    const float add_0 = rounded_0 + rounded_1;
+    const float mul_1 = bf16_mul(neg_0, in2_0[iv]);
+    const float add_0 = bf16_add(mul_0, mul_1);
     out0_0[iv] = add_0;
-    const float mul_2 = in0_1[iv] * in1_1[iv];
-    const float rounded_2 = round_to<bf16>(mul_2);
-    const float mul_3 = in0_0[iv] * in2_1[iv];
-    const float rounded_3 = round_to<bf16>(mul_3);
-    const float add_1 = rounded_2 + rounded_3;
+    const float mul_2 = bf16_mul(in0_1[iv], in1_1[iv]);
+    const float mul_3 = bf16_mul(in0_0[iv], in2_1[iv]);
+    const float add_1 = bf16_add(mul_2, mul_3);
     out0_1[iv] = add_1;
   }
-  store<8>(&out0[item_0 * 128 + item_1 * 8], pack<bf16>(out0_0));
-  store<8>(&out0[item_0 * 128 + item_1 * 8 + 64], pack<bf16>(out0_1));
+  store<8>(&out0[item_0 * 128 + item_1 * 8], repack<bf16>(out0_0));
+  store<8>(&out0[item_0 * 128 + item_1 * 8 + 64], repack<bf16>(out0_1));
 }
 
 }  // namespace fxf

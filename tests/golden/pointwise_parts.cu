@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_5cf0e74127b9 {
+namespace parts_455f9df264d9 {
 
 struct Arguments0 {
   const bf16* in0;
@@ -50,12 +50,12 @@ FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   float out0_0[8];
   #pragma unroll
   for (int iv = 0; iv < 8; ++iv) {
-    const float mul_0 = in0_0[iv] * 2.0f;
+    const float mul_0 = bf16_mul(in0_0[iv], 2.0f);
     out0_0[iv] = mul_0;
   }
   const int item_0 = item / 62;
   const int item_1 = item % 62;
-  store<8>(&out0[item_0 * 1536 + item_1 * 8 + 1024], pack<bf16>(out0_0));
+  store<8>(&out0[item_0 * 1536 + item_1 * 8 + 1024], repack<bf16>(out0_0));
 }
 
 struct Arguments2 {
@@ -77,26 +77,26 @@ FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   store<8>(&out0[item_0 * 1536 + item_1 * 8 + 1520], repack<bf16>(out0_0));
 }
 
-}  // namespace parts_5cf0e74127b9
+}  // namespace parts_455f9df264d9
 
 // 3 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_relu_mul_cat_constant_pad_nd_5cf0e74127b9(
-    const __grid_constant__ Parts<parts_5cf0e74127b9::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_5cf0e74127b9::Arguments1, 1> table1,
-    const __grid_constant__ Parts<parts_5cf0e74127b9::Arguments2, 1> table2) {
+extern "C" __global__ void __launch_bounds__(128) fused_relu_mul_cat_constant_pad_nd_455f9df264d9(
+    const __grid_constant__ Parts<parts_455f9df264d9::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_455f9df264d9::Arguments1, 1> table1,
+    const __grid_constant__ Parts<parts_455f9df264d9::Arguments2, 1> table2) {
   await_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_5cf0e74127b9::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_455f9df264d9::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_5cf0e74127b9::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_455f9df264d9::part1(table1.arguments[i], block - table1.bounds[i]);
   }
   if (table2.holds(block)) {
     const int i = table2.find(block);
-    return parts_5cf0e74127b9::part2(table2.arguments[i], block - table2.bounds[i]);
+    return parts_455f9df264d9::part2(table2.arguments[i], block - table2.bounds[i]);
   }
 }
 

@@ -4,7 +4,7 @@ namespace fxf {
 // Schedule: pointwise
 //   row: [8191] as 4096 blocks x 2 threads
 //   col: [1001] as 2 unrolled x 64 threads x 8 lanes, edges peeled
-extern "C" __global__ void __launch_bounds__(128) fused_mul_add_relu_d27016ee6e72(
+extern "C" __global__ void __launch_bounds__(128) fused_mul_add_relu_18079fde677b(
     const bf16* in0, const bf16* in1, const bf16* in2, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -30,11 +30,9 @@ extern "C" __global__ void __launch_bounds__(128) fused_mul_add_relu_d27016ee6e7
     const int col_edge = e < row_0 ? e : e + col_count * 8;
     auto in0_1 = load<1>(&in0[row * 1001 + col_edge]);
     auto in1_1 = load<1>(&in1[col_edge]);
-    const float mul_0 = in0_1[0] * in1_1[0];
-    const float rounded_0 = round_to<bf16>(mul_0);
-    const float add_0 = rounded_0 + in2_0[0];
-    const float rounded_1 = round_to<bf16>(add_0);
-    const float maximum_0 = maximum(rounded_1, 0.0f);
+    const float mul_0 = bf16_mul(in0_1[0], in1_1[0]);
+    const float add_0 = bf16_add(mul_0, in2_0[0]);
+    const float maximum_0 = maximum(add_0, 0.0f);
     if (row_live) store_one(&out0[row * 1001 + col_edge], maximum_0);
   }
   #pragma unroll
@@ -44,11 +42,9 @@ extern "C" __global__ void __launch_bounds__(128) fused_mul_add_relu_d27016ee6e7
     float out0_0[8];
     #pragma unroll
     for (int cv = 0; cv < 8; ++cv) {
-      const float mul_1 = in0_0[col_u][cv] * in1_0[col_u][cv];
-      const float rounded_2 = round_to<bf16>(mul_1);
-      const float add_1 = rounded_2 + in2_0[0];
-      const float rounded_3 = round_to<bf16>(add_1);
-      const float maximum_1 = maximum(rounded_3, 0.0f);
+      const float mul_1 = bf16_mul(in0_0[col_u][cv], in1_0[col_u][cv]);
+      const float add_1 = bf16_add(mul_1, in2_0[0]);
+      const float maximum_1 = maximum(add_1, 0.0f);
       out0_0[cv] = maximum_1;
     }
     if (row_live && col_live) store<8>(&out0[row * 1001 + col * 8 + row_0], pack<bf16>(out0_0));

@@ -4,7 +4,7 @@ namespace fxf {
 // Schedule: reduction
 //   row: [4096] as 2048 blocks x 2 threads
 //   col: [32000] as all steps x 4 unrolled x 128 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256, 4) fused_argmax_21389e571759(
+extern "C" __global__ void __launch_bounds__(256, 4) fused_argmax_b68843f09ae7(
     const bf16* in0, i64* out0) {
   await_predecessor();
   const int block = block_index();
@@ -26,11 +26,15 @@ extern "C" __global__ void __launch_bounds__(256, 4) fused_argmax_21389e571759(
     for (int col_u = 0; col_u < 4; ++col_u) {
       const bool col_live = col_step * 512 + col_u * 128 + col_thread < 4000;
       const int col = col_live ? col_step * 512 + col_u * 128 + col_thread : 3999;
+      float batch_0[8];
+      int batch_1[8];
       #pragma unroll
       for (int cv = 0; cv < 8; ++cv) {
         const i64 position_0 = col * 8 + cv;
-        if (col_live) argmax_0.add(in0_0[col_u][cv], position_0);
+        batch_0[cv] = in0_0[col_u][cv];
+        batch_1[cv] = position_0;
       }
+      if (col_live) argmax_0.add(batch_0, batch_1);
     }
   }
   auto* slots_0 = shared_memory<ArgMax<float, int>>(0);

@@ -5,7 +5,7 @@ namespace fxf {
 //   batch: [] as 1 thread
 //   row: [4096] as 64 blocks x 32 threads x 2 lanes
 //   col: [2048] as 32 blocks x 8 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256) fused_add_d5cdd1cc3468(
+extern "C" __global__ void __launch_bounds__(256) fused_add_62c2fb755f96(
     const bf16* in0, const bf16* in1, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -27,12 +27,12 @@ extern "C" __global__ void __launch_bounds__(256) fused_add_d5cdd1cc3468(
   for (int rv = 0; rv < 2; ++rv) {
     #pragma unroll
     for (int cv = 0; cv < 8; ++cv) {
-      const float add_0 = in0_0[rv][cv] + in1_0[cv][rv];
+      const float add_0 = bf16_add(in0_0[rv][cv], in1_0[cv][rv]);
       out0_0[rv][cv] = add_0;
     }
   }
   #pragma unroll
-  for (int rv = 0; rv < 2; ++rv) store<8>(&out0[row * 4096 + rv * 2048 + col * 8], pack<bf16>(out0_0[rv]));
+  for (int rv = 0; rv < 2; ++rv) store<8>(&out0[row * 4096 + rv * 2048 + col * 8], repack<bf16>(out0_0[rv]));
 }
 
 }  // namespace fxf

@@ -191,3 +191,32 @@ def test_a_column_with_many_weights_gets_narrower_vectors():
         return bodies_of(program)[0].schedule.tilings[-1].vector
 
     assert [lanes(count) for count in (1, 5)] == [8, 4]
+
+
+def test_a_norm_that_is_quantized_in_blocks_reads_its_rows_once():
+    (part,) = parts_of(programs.norm_in_blocks, tensor(8192, 5120), tensor(5120))
+    assert part.is_nested and len(loads_of(part, 0)) == 1
+
+
+def test_short_rows_are_not_cut_into_pieces():
+    (part,) = parts_of(lambda a, b: torch.cat((a.relu(), b), -1), tensor(65536, 128), tensor(65536, 24))
+    assert len(part.reads) == 2
+
+
+def test_a_short_row_that_is_stored_has_a_thread_for_each_vector():
+    (body,) = bodies_of(program_of(programs.softmax, tensor(1 << 20, 16, dtype=torch.float32)))
+    assert body.schedule.tilings[-1].threads == 4
+
+
+def test_neighbours_that_share_their_windows_go_to_one_thread():
+    def fn(grad, x):
+        return torch.ops.aten.avg_pool2d_backward(grad, x, [3, 3], [2, 2], [1, 1], False, True, None)
+
+    grad, x = (tensor(8, 64, n, n).contiguous(memory_format=torch.channels_last) for n in (56, 112))
+    (part,) = parts_of(fn, grad, x)
+    assert len(part.stores) == len(loads_of(part, 0)) == 4
+
+
+def test_a_lookup_along_rows_is_not_taken_for_a_transpose():
+    (body,) = bodies_of(program_of(lambda x, at: x[:, at], tensor(4096, 2048), tensor(4096, dtype=torch.int64)))
+    assert body.schedule.scheduler == "pointwise"
