@@ -13,6 +13,7 @@ from fx_fuser import autograd
 from fx_fuser.collector import collector_paused
 from fx_fuser.options import Options, is_emulating, parse_options
 from fx_fuser.passes.attention import densify_masks, fold_constant_masks
+from fx_fuser.passes.counters import move_counters
 from fx_fuser.passes.decompose import decompositions
 from fx_fuser.passes.emit import emit
 from fx_fuser.passes.library import rewrite_library_calls
@@ -93,9 +94,11 @@ class _Compilation:
 
         return run
 
+    def _replays(self, gm: fx.GraphModule) -> bool:
+        return self.may_record and not cuda_graphs.refusal(gm, self.device_type)
+
     def _rewrite(self, traced: fx.GraphModule) -> None:
-        replayed = self.may_record and not cuda_graphs.refusal(traced, self.device_type)
-        self.aligned.update(split_random_ops(traced.graph, self.device_type, replayed))
+        self.aligned.update(split_random_ops(traced.graph, self.device_type, self._replays(traced)))
         rewrite_library_calls(traced.graph, self.device_type)
         if not self.options.exact_math:
             fold_constant_masks(traced.graph)
@@ -103,6 +106,8 @@ class _Compilation:
     def _compile_graph(self, role: str, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> CompiledGraph:
         if role == "forward":
             autograd.keep_saved_tensors()
+        written = autograd.written_inputs(self.gm, gm) if role == "inference" else None
+        with_counters = move_counters(gm) if role == "inference" and self._replays(gm) else lambda run: run
         fused = fuse_graph(gm.graph, self.options, guarded=True, build=self.unbuilt.extend)
         if role != "forward" or self.observe:  # a build's time is mostly fixed, so a forward waits for its backward
             prepare(self.unbuilt)
@@ -112,8 +117,7 @@ class _Compilation:
         bypass_dispatcher(fused.graph)
         collapse_views(fused.graph, autograd.count_visible_outputs(gm, role), inputs_are_guarded=role != "backward")
         listing = emit(fused.graph, gm)
-        run = self.recorder.wrap(listing.load(), gm, role) if self.recorder else listing.load()
-        written = autograd.written_inputs(self.gm, gm) if role == "inference" else None
+        run = with_counters(self.recorder.wrap(listing.load(), gm, role) if self.recorder else listing.load())
         unguarded = autograd.BackwardInputs(gm.graph, fused.kernel_inputs) if role == "backward" else None
         self.graphs.append(CompiledGraph(listing, run, frozenset(self.aligned), written, unguarded))
         return self.graphs[-1]

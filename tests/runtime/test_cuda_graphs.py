@@ -7,6 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from fx_fuser.backend import backend
+from fx_fuser.passes.counters import move_counters
 from fx_fuser.runtime import cuda_graphs
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
@@ -142,3 +143,29 @@ def test_sizes_that_never_come_back_are_not_recorded():
     recurrence = cuda_graphs.Recurrence()
     assert [recurrence.is_likely((position,)) for position in range(50)] == [True] * 4 + [False] * 46
     assert recurrence.is_likely((20,)) and recurrence.is_likely((0,)) and not recurrence.is_likely((50,))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.bfloat16])
+def test_a_position_that_sizes_nothing_is_read_from_the_device(dtype, device, replays):
+    def step(x, position, width):
+        seen = torch.arange(x.shape[-1], device=x.device) < position + width
+        return (x + torch.sym_max(position - 300, 0)) * seen, position + 1, x[:, :width] * position
+
+    compiled = torch.compile(step, backend=backend, mode="reduce-overhead", fullgraph=True, dynamic=True)
+    for position in range(296, 308):
+        x = torch.randint(-9, 9, (3, 400), device=device).to(dtype)
+        torch.testing.assert_close(compiled(x, position, 7), step(x, position, 7), rtol=0, atol=0)
+    if device == "cuda":  # eager rounds a tensor's value to bfloat16, and not a number, so that one stays on the host
+        assert (len(set(replays)), len(replays)) == ((0, 0) if dtype == torch.bfloat16 else (1, 11))
+
+
+def test_only_integers_that_size_nothing_leave_the_graph():
+    def step(x, position, width):
+        return x[:width] + (position + width), position * 2
+
+    gm = make_fx(step, tracing_mode="symbolic")(torch.ones(9), 5, 3)
+    around, calls = move_counters(gm), []
+    gm.recompile()
+    run = around(lambda inputs: calls.append(inputs[1:]) or gm(*inputs))
+    torch.testing.assert_close(run([torch.ones(9), 20, 4]), [torch.full([4], 25.0), 40])
+    assert calls == [[0, 4, torch.tensor(24)]]
