@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fx_fuser import pipeline
 from fx_fuser.options import Options
 from fx_fuser.passes.aliases import written_by
+from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.decompose import decompositions
 from fx_fuser.runtime import arguments as args
 from fx_fuser.runtime.segment import CompiledSegment, prepare
@@ -275,7 +276,10 @@ def _trace(program, dynamic, table):
 def _guards_hold(traced, arguments):
     examples = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
     shapes = examples[0].fake_mode.shape_env
-    return shapes.evaluate_guards_for_args(examples, arguments, ignore_static=False)
+    # A symbol that tracing replaced by a number can lose its guard.
+    sizes = (pair for x, y in zip(examples, arguments, strict=True) for pair in zip(x.shape, y.shape, strict=True))
+    kept = all(expression(traced) == size or not isinstance(expression(traced), int) for traced, size in sizes)
+    return kept and shapes.evaluate_guards_for_args(examples, arguments, ignore_static=False)
 
 
 def _request(step):
