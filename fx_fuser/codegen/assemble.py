@@ -80,8 +80,9 @@ def _groups(bodies: Sequence[Body], facts: Facts) -> Iterator[list[Body]]:
     kinds: dict[object, list[Body]] = {}
     for place, body in enumerate(bodies):
         greedy = body.shared_bytes > _LIGHT_SHARED_BYTES and facts.hint(body.schedule.blocks) > 256
+        appetite = body.shared_bytes.bit_length() if greedy else 0
         alone = body.cluster > 1 or body.schedule.scheduler == "inner_outer"
-        kinds.setdefault(place if alone else (body.schedule.threads, greedy), []).append(body)
+        kinds.setdefault(place if alone else (body.schedule.threads, appetite), []).append(body)
     for kind in kinds.values():
         group: list[Body] = []
         size = distinct = 0

@@ -47,7 +47,7 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     def strain(schedule: Schedule) -> tuple[float, bool]:
         """How far a block overfills the register file, and whether it would be alone there with few loads in flight."""
         threads, unroll = schedule.threads, schedule.tilings[-1].unroll
-        share = (_SPARE_REGISTERS + unroll * comfortable) * (threads + -threads % _GRAIN) / _REGISTER_FILE
+        share = (_SPARE_REGISTERS + unroll * comfortable) * threads / _REGISTER_FILE
         in_flight = threads * unroll * cols.vector * problem.loaded_bytes
         return max(1, share), schedule.occupancy == 1 and in_flight < _BYTES_IN_FLIGHT
 
@@ -61,7 +61,7 @@ def propose(problem: Problem) -> Iterator[Schedule]:
         for block in _BLOCKS:
             down = max(1, block // threads)
             size = down * threads
-            if (_SPARE_REGISTERS + unroll * needed) * size > _REGISTER_FILE:
+            if (_SPARE_REGISTERS + unroll * needed) * (size + -size % _GRAIN) > _REGISTER_FILE:
                 continue
             occupancy = max(1, min(_REGISTER_FILE // (_SPARE_REGISTERS + unroll * comfortable), 1024) // size)
             if down > 1 and size * unroll * states * 4 * occupancy > problem.target.shared_bytes * 3 // 4:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fx_fuser.ir import index as ix
 from fx_fuser.plan.part import address_axes, extent
-from fx_fuser.plan.scalars import TRUE, Load
+from fx_fuser.plan.scalars import TRUE, Checked, Load
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
 
@@ -61,14 +61,12 @@ def _sharing_broadcasts(problem: Problem, sizes: list[int]) -> Iterator[Schedule
     along = [load for load in problem.part.find(Load) if load not in problem.major and load.axes]
     lanes = _inner_tiling(problem).vector
 
-    def cost(load: Load) -> float:
-        """An operand that runs along another axis is loaded element by element, or once for all of a vector."""
-        if problem.innermost(load) is order[-1]:
-            return load.dtype.itemsize
+    def cost(load: Load) -> int:
+        """An operand that runs along another axis takes a load and an index for each element, or for each vector."""
         is_steady = order[-1] not in load.axes and ix.divides(lanes, extent(order[-1:]))
-        return 4 * load.dtype.itemsize / (lanes if is_steady else 1)
+        return load.dtype.itemsize * (1 if problem.innermost(load) is order[-1] else 2 if is_steady else 4)
 
-    def shared_bytes(place: int) -> float:
+    def shared_bytes(place: int) -> int:
         inside = frozenset(order[place + 1 :])
         ignoring = (load for load in along if order[place] not in (axes := address_axes(load)) and axes & inside)
         return sum(map(cost, ignoring)) * (problem.facts.hint(extent([order[place]])) >= 4)
@@ -79,9 +77,9 @@ def _sharing_broadcasts(problem: Problem, sizes: list[int]) -> Iterator[Schedule
     cols, height = problem.vectorized(order[place + 1 :]), problem.facts.hint(extent([order[place]]))
     if cols.vector < lanes:
         return
-    deepest = power_of_two_at_most(
-        min(4 if cols.vector > 1 else 8, height, 128 // (problem.loaded_bytes * cols.vector))
-    )
+    in_flight = 256 if problem.part.find(Checked) else 128  # a lookup waits for memory twice
+    most = 4 if cols.vector > 1 else 8
+    deepest = power_of_two_at_most(min(most, height, in_flight // (problem.loaded_bytes * cols.vector)))
     for unroll in dict.fromkeys((deepest, 2, 8)):
         for threads in sizes:
             across = strip_width(problem.facts.hint(cols.vectors), threads)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from fx_fuser.ir.index import Symbol
 from fx_fuser.plan.order import traffic
 from fx_fuser.plan.part import Part, extent
-from fx_fuser.plan.scalars import Load
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
 from fx_fuser.schedule.shared import state_bytes
@@ -108,7 +107,7 @@ def _down_columns(
         narrowest = max(1, 4 // problem.major[0].dtype.itemsize)
         cols = replace(cols, vector=min(cols.vector, max(narrowest, power_of_two_at_most(width // (8 * _STRIPS)))))
     width = max(1, width // cols.vector)
-    unroll = _unroll(problem, cols, in_flight * (1 + small))
+    unroll = _unroll(problem, cols, in_flight * (1 + small), most=16 if problem.loaded_bytes * cols.vector < 4 else 8)
     across, threads = (strip_width(width, 8), max(threads, 512)) if small else (strip_width(width, WARP), threads)
     down = min(threads // across, power_of_two_at_most(capacity // width), power_of_two_at_least(height))
     across = max(across, min(128 // down, power_of_two_at_least(width)), WARP // down)
@@ -123,8 +122,7 @@ def _within_registers(problem: Problem, reduced: frozenset[Symbol], cols: Tiling
     return replace(cols, vector=min(cols.vector, max(2, power_of_two_at_most(_COLUMN_REGISTERS // held))))
 
 
-def _unroll(problem: Problem, vectorized: Tiling, in_flight: int) -> int:
-    most = 16 if sum(isinstance(access, Load) for access in problem.major) == 1 else 8
+def _unroll(problem: Problem, vectorized: Tiling, in_flight: int, most: int = 8) -> int:
     return power_of_two_at_most(min(most, in_flight // (problem.loaded_bytes * vectorized.vector)))
 
 
