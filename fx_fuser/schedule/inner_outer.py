@@ -49,7 +49,7 @@ def propose(problem: Problem) -> Iterator[Schedule]:
         threads, unroll = schedule.threads, schedule.tilings[-1].unroll
         share = (_SPARE_REGISTERS + unroll * comfortable) * threads / _REGISTER_FILE
         in_flight = threads * unroll * cols.vector * problem.loaded_bytes
-        return max(1, share), schedule.occupancy == 1 and in_flight < _BYTES_IN_FLIGHT
+        return max(1, share), schedule.occupancy == 1 and (unroll == 1 or in_flight < _BYTES_IN_FLIGHT)
 
     # With more states for each column, fewer vectors for each thread leave room for more warps.
     # Narrow vectors take more copies to keep as many bytes in flight, as long as a whole warp still shares a row.

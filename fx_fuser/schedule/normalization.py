@@ -37,14 +37,14 @@ def propose(problem: Problem) -> Iterator[Schedule]:
         yield from _rows_in_shared_memory(problem, problem.apart_from(row), cols, length // cols.vector)
 
 
-def row_teams(vectors: int, wanted_unroll: float, max_unroll: int) -> list[tuple[int, int]]:
+def row_teams(vectors: int, wanted_unroll: float, max_unroll: int, large: int = 1024) -> list[tuple[int, int]]:
     """Thread counts and unrolls that cover a row, best first: few idle threads, the wanted unroll, no barrier."""
 
     def badness(choice: tuple[int, int]) -> float:
         threads, unroll = choice
         idle = threads * unroll / vectors - 1
         scattered = 0 if threads >= min(8, vectors) else 0.25 if threads == 4 else 1
-        bulk = 0.7 * (threads > WARP) + 0.5 * (threads > _LARGE_BLOCK) + (threads > 512)
+        bulk = 0.7 * (threads > WARP) + 0.5 * (threads > large) + (threads > 512)
         return 6 * idle + abs(log2(unroll / wanted_unroll)) + bulk + 2 * scattered
 
     counts = (1, 2, 4, 8, 16, *range(WARP, 1024 + 1, WARP))
@@ -84,7 +84,7 @@ def _row_tilings(
     count, length = (problem.facts.ceiling(extent(axes)) for axes in (groups, cols.axes))
     if count is None or length is None:
         return
-    for threads, unroll in row_teams(max(1, length // cols.vector), wanted_unroll, max_unroll):
+    for threads, unroll in row_teams(max(1, length // cols.vector), wanted_unroll, max_unroll, _LARGE_BLOCK):
         team = replace(cols, threads=threads, unroll=unroll, blocks=1)
         if not groups:
             yield (team,)
