@@ -44,12 +44,13 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     # A thread needs its share of two rows at the least, and runs best with room to unpack one of them.
     needed, comfortable = held + 2 * packed + 4, held + 4 * packed
 
-    def strain(schedule: Schedule) -> tuple[float, bool]:
+    def strain(schedule: Schedule) -> tuple[float, bool, bool]:
         """How far a block overfills the register file, and whether it would be alone there with few loads in flight."""
         threads, unroll = schedule.threads, schedule.tilings[-1].unroll
         share = (_SPARE_REGISTERS + unroll * comfortable) * threads / _REGISTER_FILE
         in_flight = threads * unroll * cols.vector * problem.loaded_bytes
-        return max(1, share), schedule.occupancy == 1 and (unroll == 1 or in_flight < _BYTES_IN_FLIGHT)
+        is_alone = schedule.occupancy == 1
+        return max(1, share), is_alone and unroll == 1, is_alone and in_flight < _BYTES_IN_FLIGHT
 
     # With more states for each column, fewer vectors for each thread leave room for more warps.
     # Narrow vectors take more copies to keep as many bytes in flight, as long as a whole warp still shares a row.
