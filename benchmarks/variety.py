@@ -5,7 +5,7 @@ python yardstick.py --file variety.py
 
 import torch
 import torch.nn.functional as F
-from workloads import Workload, rms_norm
+from workloads import Workload, rms_norm, rotate
 
 WORKLOADS = {}
 
@@ -39,6 +39,31 @@ def space_to_depth(x):
     return torch.cat((x[:, ::2, ::2], x[:, 1::2, ::2], x[:, ::2, 1::2], x[:, 1::2, 1::2]), -1)
 
 
+def partial_rope(x, cos, sin):
+    return torch.cat((rotate(x[..., :32], cos, sin), x[..., 32:]), -1)
+
+
+def spelled_out_gelu(x):
+    return 0.5 * x * (1.0 + torch.tanh(0.7978845608 * (x + 0.044715 * x.pow(3.0))))
+
+
+def norm_to_fp8_blocks(x, weight):
+    blocks = rms_norm(x, weight).float().unflatten(-1, (-1, 128))
+    scale = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-6) / 448
+    return (blocks / scale).to(torch.float8_e4m3fn).flatten(-2), scale
+
+
+def fp8_both_ways(x):
+    narrow = (x.float() * 16).to(torch.float8_e4m3fn)
+    return narrow, narrow.t().contiguous()
+
+
+def focal_loss(x, target):
+    p = x.sigmoid()
+    miss = 1 - (p * target + (1 - p) * (1 - target))
+    return (F.binary_cross_entropy_with_logits(x, target, reduction="none") * miss**2).mean()
+
+
 F16, F32 = torch.float16, torch.float32
 add("layer_norm_5120_train", layer_norm, (8192, 5120), (5120,), (5120,), dtype=F16, grad=True)
 add("layer_norm_96_train", layer_norm, (200704, 96), (96,), (96,), dtype=F32, grad=True)
@@ -66,3 +91,23 @@ add("max_pool_train", lambda x: F.max_pool2d(x.relu(), 3, 2, 1), (64, 64, 112, 1
 add("upsample", lambda x: F.interpolate(x, scale_factor=2.0), (32, 256, 64, 64), dtype=F16)
 add("row_cumsum", lambda x: x.cumsum(-1), (8192, 4096), dtype=F32)
 add("geglu_train", lambda a, b: F.gelu(a) * b, (8192, 5000), (8192, 5000), dtype=F16, grad=True)
+add("spelled_out_gelu_train", spelled_out_gelu, (16384, 3072), grad=True)
+add("softplus", lambda x, bias: F.softplus(x + bias), (16384, 4096), (4096,))
+add("partial_rope", partial_rope, (16, 32, 2048, 80), (2048, 32), (2048, 32))
+add("rolled_windows", lambda x: x.roll((-3, -3), (1, 2)), (256, 56, 56, 96))
+add("nhwc_to_nchw_14x14", lambda x: x.contiguous(), (256, 1024, 14, 14), nhwc=True)
+add("bilinear", lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"), (16, 256, 64, 64), dtype=F32)
+add("softmax_8", lambda x: x.softmax(-1), (1 << 21, 8), dtype=F32)
+add("cosine", lambda a, b: F.cosine_similarity(a, b, dim=-1), (65536, 768), (65536, 768))
+add("column_sums_50257", lambda x: x.sum(0), (4096, 50257))
+add("rms_norm_16384_train", rms_norm, (3072, 16384), (16384,), grad=True)
+add("norm_to_fp8_blocks", norm_to_fp8_blocks, (16384, 7168), (7168,))
+add("fp8_both_ways", fp8_both_ways, (16384, 4096))
+
+
+def focal_loss_train(m):
+    x, target = (m.randn(m.n(400000), 80, dtype=F32) for _ in range(2))
+    return Workload(focal_loss, (x.requires_grad_(), target.sigmoid()))
+
+
+WORKLOADS["focal_loss_train"] = focal_loss_train

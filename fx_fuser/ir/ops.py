@@ -220,7 +220,7 @@ _ROWS = (
     _call("fast_cos", 1, Kind.FLOAT, torch.cos, 2),
     # These are only good enough for a result of 16 bits or fewer.
     _call("fast_expm1", 1, Kind.FLOAT, torch.expm1, 7),
-    _call("fast_log_sigmoid", 1, Kind.FLOAT, torch.nn.functional.logsigmoid, 10),
+    _call("fast_log_sigmoid", 1, Kind.FLOAT, torch.nn.functional.logsigmoid, 11),
     _call("fast_silu", 1, Kind.FLOAT, torch.nn.functional.silu, 6),
     _call("fast_gelu", 1, Kind.FLOAT, torch.nn.functional.gelu, 9),
     _call("fast_gelu_tanh", 1, Kind.FLOAT, _gelu_tanh, 7),

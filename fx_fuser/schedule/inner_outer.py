@@ -42,7 +42,8 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     packed = max(1, cols.vector * problem.loaded_bytes // 4, sum(isinstance(access, Load) for access in problem.major))
     held = states + cols.vector * max(0, problem.invariants(outer) - _FREE_INVARIANTS)
     # A thread needs its share of two rows at the least, and runs best with room to unpack one of them.
-    needed, comfortable = held + 2 * packed + 4, held + 4 * packed
+    widened = cols.vector // 2 if problem.major[0].dtype.itemsize < 4 else 0
+    needed, comfortable = held + 2 * packed + widened + 4, held + 4 * packed
 
     def strain(schedule: Schedule) -> tuple[float, bool, bool]:
         """How far a block overfills the register file, and whether it would be alone there with few loads in flight."""

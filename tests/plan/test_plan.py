@@ -220,3 +220,19 @@ def test_neighbours_that_share_their_windows_go_to_one_thread():
 def test_a_lookup_along_rows_is_not_taken_for_a_transpose():
     (body,) = bodies_of(program_of(lambda x, at: x[:, at], tensor(4096, 2048), tensor(4096, dtype=torch.int64)))
     assert body.schedule.scheduler == "pointwise"
+
+
+def test_a_row_too_wide_for_the_registers_is_not_reduced_with_its_columns():
+    launches = program_of(programs.norm_backward, tensor(4096, 16384), tensor(4096, 16384), tensor(4096, 1)).launches
+    rows, columns, _ = (body.schedule for launch in launches for body in launch.bodies)
+    assert len(launches) == 3 and rows.staged and not columns.cluster
+
+
+def test_a_transpose_fills_the_sectors_of_both_its_stores():
+    def fn(x):
+        narrow = x.to(torch.float8_e4m3fn)
+        return narrow, narrow.t().contiguous()
+
+    (body,) = bodies_of(program_of(fn, tensor(8192, 4096)))
+    _, rows, cols = body.schedule.tilings
+    assert min(rows.vector * 32 // cols.threads, cols.vector * cols.threads) >= 32
