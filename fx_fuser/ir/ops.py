@@ -216,11 +216,11 @@ _ROWS = (
     _call("fast_exp", 1, Kind.FLOAT, torch.exp, 2),
     _call("fast_reciprocal", 1, Kind.FLOAT, torch.reciprocal),
     _call("fast_sigmoid", 1, Kind.FLOAT, torch.sigmoid, 5),
+    _call("fast_log_sigmoid", 1, Kind.FLOAT, torch.nn.functional.logsigmoid, 13),
     _call("fast_sin", 1, Kind.FLOAT, torch.sin, 2),
     _call("fast_cos", 1, Kind.FLOAT, torch.cos, 2),
     # These are only good enough for a result of 16 bits or fewer.
     _call("fast_expm1", 1, Kind.FLOAT, torch.expm1, 7),
-    _call("fast_log_sigmoid", 1, Kind.FLOAT, torch.nn.functional.logsigmoid, 11),
     _call("fast_silu", 1, Kind.FLOAT, torch.nn.functional.silu, 6),
     _call("fast_gelu", 1, Kind.FLOAT, torch.nn.functional.gelu, 9),
     _call("fast_gelu_tanh", 1, Kind.FLOAT, _gelu_tanh, 7),

@@ -234,10 +234,10 @@ def test_fast_activation_is_within_a_last_place_or_no_worse_than_eager(op, dtype
 def test_relaxed_primitives_are_good_to_a_few_last_places_of_float32(device):
     x = torch.cat([torch.linspace(-87, 87, 20000), edge_values(torch.float32)]).to(device)
     x = x[(x == 0) | ~(x.abs() < torch.finfo().tiny)]
-    ops = [OPS[name] for name in ("fast_exp", "fast_reciprocal", "fast_sigmoid")]
+    ops = [OPS[name] for name in ("fast_exp", "fast_reciprocal", "fast_sigmoid", "fast_log_sigmoid")]
     results = compute("relaxed", results_of(ops, torch.float32), [x] * 3)
     # Rounding x * log2(e) costs an exponential a relative error in proportion to x.
-    allowed = [3 + x.abs(), torch.full_like(x, 1.5), 6 + x.clamp(max=0).abs()]
+    allowed = [3 + x.abs(), torch.full_like(x, 1.5), 6 + x.clamp(max=0).abs(), 6 + x.clamp(min=0)]
     for op, actual, epsilons in zip(ops, results, allowed, strict=True):
         true = op.reference(x.double())
         bound = epsilons.nan_to_num(posinf=0) * torch.finfo().eps * true.abs() + torch.finfo().tiny

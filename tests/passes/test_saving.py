@@ -193,3 +193,13 @@ def test_both_passes_may_write_to_one_buffer(device):
     (x,), state = tensors(device, (4, 8)), torch.ones(8, device=device)
     torch.compile(function, backend=backend, fullgraph=True)(x, state).sum().backward()
     torch.testing.assert_close((x.grad, state), (2 * (x + 1).cos(), torch.full_like(state, 4)))
+
+
+def test_a_loss_for_each_element_is_computed_again(device):
+    def function(x, target):
+        return (F.binary_cross_entropy_with_logits(x, target, reduction="none") * x.sigmoid()).mean()
+
+    inputs = [*tensors(device, (16, 80)), torch.rand(16, 80, device=device)]
+    result, saved = large_saved(function, *inputs)
+    assert {t.data_ptr() for t in saved} == {x.data_ptr() for x in inputs}
+    assert_gradients_match(result, function, inputs)

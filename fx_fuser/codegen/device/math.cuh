@@ -417,7 +417,9 @@ FXF_DEVICE float fast_expm1(float x) {
 // The polynomial is a minimax fit of log1p(t) / t on [0, 1]. The factor 2^16 delays underflow.
 FXF_DEVICE float fast_log_sigmoid(float x) {
   const float t = approx_exp2(fma(fabs(x), float(-element::log2_e), 16.0f)) * 0x1p-16f;
-  return fma(-t, element::polynomial(t, 0.9999916, -0.4993616, 0.3252077, -0.2100506, 0.1012236, -0.0238695), minimum(x, 0.0f));
+  const float ratio = element::polynomial(
+      t, 0.999999806, -0.499974063, 0.332754882, -0.244954970, 0.177453109, -0.107682441, 0.044089999, -0.008539275);
+  return fma(-t, ratio, minimum(x, 0.0f));
 }
 
 FXF_DEVICE float fast_silu(float x) { return x * fast_sigmoid(x); }

@@ -13,6 +13,7 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
     indexing,
     losses,
     movement,
+    nll,
     normalization,
     pointwise,
     pooling,
@@ -23,7 +24,8 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
 
 pointwise.register_remaining_rows()
 
-_CHEAP = {family.__name__ for family in (activations, arithmetic, casts, creation, movement, pointwise, random, views)}
+_CHEAP_FAMILIES = (activations, arithmetic, casts, creation, losses, movement, pointwise, random, views)
+_CHEAP = {family.__name__ for family in _CHEAP_FAMILIES}
 
 
 def is_cheap(target: Any) -> bool:

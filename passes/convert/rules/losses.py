@@ -1,71 +1,35 @@
-"""Losses and their gradients."""
+"""Losses that compare element with element, and their gradients."""
 
 import torch
 
 from fx_fuser.ir import compound
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.index import Index
-from fx_fuser.ir.value import Value, apply, fma, gather, lift, positions, resized, where
+from fx_fuser.ir.value import Value, apply, fma, lift, where
 from fx_fuser.passes.convert.operands import Scalar, rounded
 from fx_fuser.passes.convert.registry import Call, aten, rule
-from fx_fuser.passes.convert.rules.indexing import along, checked
+from fx_fuser.passes.convert.rules.indexing import checked
 
-_NONE, _MEAN = 0, 1  # ATen's reductions; the third is the sum
+NONE, MEAN = 0, 1  # ATen's reductions; the third is the sum
 
 
 def _reduced(losses: Value, reduction: int) -> Value:
-    if reduction == _NONE:
+    if reduction == NONE:
         return losses
-    return (compound.mean if reduction == _MEAN else compound.total)(losses, range(losses.rank))
+    return (compound.mean if reduction == MEAN else compound.total)(losses, range(losses.rank))
 
 
 def _per_element(call: Call, grad: Value, reduction: int) -> Value:
     """The gradient that reaches each element's loss."""
     grad = rounded(grad, call.dtype)
-    return grad * compound.inverse(ix.product(call.shape), grad.dtype) if reduction == _MEAN else grad
+    return grad * compound.inverse(ix.product(call.shape), grad.dtype) if reduction == MEAN else grad
 
 
 def _error(call: Call, x: Value, target: Value) -> Value:
     return rounded(x, call.dtype) - rounded(target, call.dtype)
 
 
-def _weighted(x: Value, weight: Value | None) -> Value:
+def weighted(x: Value, weight: Value | None) -> Value:
     return x if weight is None else x * weight.to(x.dtype)
-
-
-def _classes(x: Value, target: Value, ignored: Index) -> tuple[int, Value, Value]:
-    """The axis of the classes, whether each target counts, and the targets with 0 for the ignored ones."""
-    axis = min(1, x.rank - 1)
-    target = target.to(torch.int64).reshape(resized(x.shape, axis, 1))
-    counts = target.ne(ignored)
-    return axis, counts, where(counts, target, 0)
-
-
-@rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
-def _nll(
-    call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: Index
-) -> tuple[Value, Value | int]:
-    axis, counts, target = _classes(x, target, ignored)
-    weights = None if weight is None else gather(weight, [target])
-    losses = where(counts, _weighted(-gather(x, along(axis, target, target.shape)).widen(), weights), 0)
-    if reduction == _NONE and x.rank > 1:
-        return losses, 0
-    whole = compound.total(where(counts, _weighted(lift(1, losses.dtype), weights), 0), range(x.rank))
-    loss = compound.total(losses, range(x.rank))
-    return loss / whole if reduction == _MEAN else loss, whole
-
-
-@rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
-def _nll_backward(
-    call: Call, grad: Value, x: Value, target: Value, weight: Value | None, reduction: int, ignored: Index, whole: Value
-) -> Value:
-    """One element of each row is not zero. The forward pass has checked the targets."""
-    axis, counts, target = _classes(x, target, ignored)
-    grad = -grad.widen().reshape(target.shape if reduction == _NONE else ())
-    if reduction == _MEAN:
-        grad = grad / whole.to(grad.dtype)
-    per_row = where(counts, _weighted(grad, None if weight is None else gather(weight, [target])), 0)
-    return where(positions(x.shape, axis).eq(target), per_row.to(call.dtype), 0)
 
 
 @rule(aten.mse_loss)
@@ -124,7 +88,7 @@ def _binary_cross_entropy(call: Call, x: Value, target: Value, weight: Value | N
     # Eager asserts that both are probabilities. Indexing a tensor of one element does that here.
     invalid = ~((p >= 0) & (p <= 1) & (t >= 0) & (t <= 1))
     zero = checked(invalid.to(torch.int64), 1).to(p.dtype)
-    return _reduced(_weighted(fma(t - 1, log_q, zero - t * log_p), weight), reduction)
+    return _reduced(weighted(fma(t - 1, log_q, zero - t * log_p), weight), reduction)
 
 
 @rule(aten.binary_cross_entropy_backward)
@@ -133,7 +97,7 @@ def _binary_cross_entropy_backward(
 ) -> Value:
     p = x.widen()
     slope = _error(call, x, target.reshape(x.shape)) / apply("maximum", (1 - p) * p, 1e-12)
-    return _weighted(slope * _per_element(call, grad, reduction), weight)
+    return weighted(slope * _per_element(call, grad, reduction), weight)
 
 
 @rule(aten.binary_cross_entropy_with_logits)
@@ -141,7 +105,7 @@ def _binary_cross_entropy_with_logits(
     call: Call, x: Value, target: Value, weight: Value | None, positive_weight: Value | None, reduction: int
 ) -> Value:
     x, t = x.to(call.opmath), target.to(call.opmath)
-    log_p = apply("log_sigmoid", x)
+    log_p = apply("log_sigmoid" if call.exact_math else "fast_log_sigmoid", x)
     if positive_weight is not None:
         log_p *= fma(positive_weight.to(x.dtype) - 1, t, 1)
-    return _reduced(_weighted(fma(1 - t, x, -log_p), weight), reduction)
+    return _reduced(weighted(fma(1 - t, x, -log_p), weight), reduction)
