@@ -107,7 +107,7 @@ class _Compilation:
         if role == "forward":
             autograd.keep_saved_tensors()
         written = autograd.written_inputs(self.gm, gm) if role == "inference" else None
-        with_counters = move_counters(gm) if role == "inference" and self._replays(gm) else lambda run: run
+        counters = move_counters(gm) if role == "inference" and self._replays(gm) else None
         fused = fuse_graph(gm.graph, self.options, guarded=True, build=self.unbuilt.extend)
         if role != "forward" or self.observe:  # a build's time is mostly fixed, so a forward waits for its backward
             prepare(self.unbuilt)
@@ -117,7 +117,9 @@ class _Compilation:
         bypass_dispatcher(fused.graph)
         collapse_views(fused.graph, autograd.count_visible_outputs(gm, role), inputs_are_guarded=role != "backward")
         listing = emit(fused.graph, gm)
-        run = with_counters(self.recorder.wrap(listing.load(), gm, role) if self.recorder else listing.load())
+        run = self.recorder.wrap(listing.load(), gm, role) if self.recorder else listing.load()
+        if counters:
+            run = partial(counters, run)
         unguarded = autograd.BackwardInputs(gm.graph, fused.kernel_inputs) if role == "backward" else None
         self.graphs.append(CompiledGraph(listing, run, frozenset(self.aligned), written, unguarded))
         return self.graphs[-1]

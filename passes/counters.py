@@ -4,7 +4,7 @@ A CUDA graph freezes its kernels' arguments, so each value would need a recordin
 such integers before the graph runs, and the graph reads them from the device.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,47 +22,57 @@ _OPS = (aten.add, aten.sub, aten.mul, aten.eq, aten.ne, aten.lt, aten.le, aten.g
 _DTYPES = (torch.int64, torch.float32, torch.float64)
 
 
-def move_counters(gm: fx.GraphModule) -> Callable[[Boxed], Boxed]:
-    """Rewrite a graph on one device. The result turns a function that runs it into one that runs the original."""
-    graph, output = gm.graph, gm.graph.output_node()
-    sources = _host_integers(graph)
-    pinned = _sizing_symbols(graph, sources)
+@dataclass(frozen=True, slots=True)
+class Counters:
+    """Calls a rewritten graph as the original was called."""
+
+    inputs: list[int]  # the places of the integers that it no longer reads
+    outputs: list[int]  # and of those that it no longer returns
+    compute: Boxed  # from the inputs, its new operands and those outputs
+    device: torch.device | None
+
+    def __call__(self, run: Boxed, arguments: list[Any]) -> list[Any]:
+        operands, answers = self.compute(arguments.copy())
+        for place in self.inputs:
+            arguments[place] = 0  # recordings are filed under a call's integers
+        arguments += [torch.full((), n, dtype=torch.int64, device=self.device) for n in operands]
+        results = list(run(arguments))
+        for place, answer in zip(self.outputs, answers, strict=True):
+            results[place] = answer
+        return results
+
+
+def move_counters(gm: fx.GraphModule) -> Counters | None:
+    """Rewrite a graph that runs on one device, if it has such integers."""
+    sources = _host_integers(gm.graph)
+    pinned = _sizing_symbols(gm.graph, sources)
     moved = [node for node, symbols in sources.items() if symbols - pinned]
-    inputs, results = graph.find_nodes(op="placeholder"), list(tree_leaves(output.args))
-    counters = [place for place, node in enumerate(inputs) if node in moved]
-    if not counters:
-        return lambda run: run
-    uses = {node: [user for user in node.users if _takes_tensor(user, node)] for node in moved}
-    operands = {node: traced(users[0]) for node, users in uses.items() if users}
-    returned = [place for place, node in enumerate(results) if node in moved]
-    compute = _host_function(gm, sources, list(operands), [results[place] for place in returned])
-
-    for node, result in reversed(operands.items()):
-        with graph.inserting_after(inputs[-1]), result.fake_mode:
-            on_device = graph.placeholder(f"{node.name}_on_device")
-            on_device.meta["val"] = result.new_empty((), dtype=torch.int64)
-        for user in uses[node]:
-            become(user, user.target.overloadpacket.Tensor, user.args[0], on_device)  # type: ignore[union-attr]
-    output.args = (tuple(None if node in moved else node for node in results),)
+    if not moved:
+        return None
+    inputs, results = gm.graph.find_nodes(op="placeholder"), list(tree_leaves(gm.graph.output_node().args))
+    uses = {node: users for node in moved if (users := [user for user in node.users if _takes_tensor(user, node)])}
+    counters = Counters(
+        [place for place, node in enumerate(inputs) if node in moved],
+        [place for place, node in enumerate(results) if node in moved],
+        _host_function(gm, sources, list(uses), [node for node in results if node in moved]),
+        next((traced(users[0]).device for users in uses.values()), None),
+    )
+    for node, users in uses.items():
+        _read_from_device(node, users)
+    gm.graph.output_node().args = (tuple(None if node in moved else node for node in results),)
     for node in reversed(moved):
-        if node.op != "placeholder":
-            graph.erase_node(node)
-    device = next((result.device for result in operands.values()), None)
+        if node not in inputs:
+            gm.graph.erase_node(node)
+    return counters
 
-    def around(run: Boxed) -> Boxed:
-        def call(arguments: list[Any]) -> Any:
-            numbers, answers = compute(arguments.copy())
-            for place in counters:
-                arguments[place] = 0
-            arguments += [torch.full((), n, dtype=torch.int64, device=device) for n in numbers]
-            values = list(run(arguments))
-            for place, answer in zip(returned, answers, strict=True):
-                values[place] = answer
-            return values
 
-        return call
-
-    return around
+def _read_from_device(number: fx.Node, users: list[fx.Node]) -> None:
+    graph, example = number.graph, traced(users[0])
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]), example.fake_mode:
+        on_device = graph.placeholder(f"{number.name}_on_device")
+        on_device.meta["val"] = example.new_empty((), dtype=torch.int64)
+    for user in users:
+        become(user, user.target.overloadpacket.Tensor, user.args[0], on_device)  # type: ignore[union-attr]
 
 
 def _host_integers(graph: fx.Graph) -> dict[fx.Node, set[Any]]:

@@ -87,6 +87,21 @@ def test_empty_and_single_element_tensors(shape, device):
     torch.testing.assert_close(torch.compile(fn, backend="fx_fuser")(x), fn(x))
 
 
+def groups_over_a_late_result_of_the_row(x):
+    weights = x.softmax(-1)
+    return weights.unflatten(-1, (-1, 32)).sum(-1) / weights.amax(-1, keepdim=True)
+
+
+def groups_and_the_first_group(x):
+    groups = (x / x.abs().sum(-1, keepdim=True)).unflatten(-1, (-1, 128))
+    return groups.sum(-1), groups[:, 0].sum(-1)
+
+
+@pytest.mark.parametrize("fn", [groups_over_a_late_result_of_the_row, groups_and_the_first_group])
+def test_results_of_rows_and_of_their_groups_may_meet(fn, device):
+    check(fn, [torch.randn(4, 4224, device=device)], torch.float32)
+
+
 def test_gathers_and_scatters(device):
     ids = torch.randint(0, 11, (50,), device=device)
     table, rows = (torch.randint(-9, 9, (count, 24), device=device).float() for count in (11, 50))

@@ -10,7 +10,6 @@
 A pointwise part is the case of one pass and no reduced axes.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -36,8 +35,6 @@ from fx_fuser.plan.scalars import Accumulate, Apply, Prefix, Scalar, Store
 from fx_fuser.schedule.passes import row_axes
 from fx_fuser.schedule.schedule import Schedule
 from fx_fuser.schedule.tile import Tile, cursors_of
-
-_NO_AXES = frozenset[Symbol]()
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,13 +72,12 @@ class _Lowering:
     def run(self) -> Body:
         part, team = self.part, self.row_team
         carried = [state for state in part.reductions if not state.over <= self.row_axes]
-        columns = carried[0].over if carried else _NO_AXES
-        column_team = self.teams[columns or self.row_axes]
-        stores: dict[frozenset[Symbol], list[Store]] = defaultdict(list)  # by the reduced axes that they ignore
-        for store in part.stores:
-            ignored = (over for over in self.teams if over and not store.axes & over)
-            stores[max(ignored, key=lambda over: (over == columns, len(over)), default=_NO_AXES)].append(store)
-        per_point, at_end = stores.pop(_NO_AXES, []), stores.pop(columns, [])
+        column_team = self.teams[carried[0].over] if carried else team
+        at_end = [store for store in part.stores if carried and not store.axes & carried[0].over]
+        in_loop = [store for store in part.stores if store not in at_end]
+        per_row = [store for store in in_loop if team.reduced and not store.axes & self.row_axes]
+        per_group = [store for store in in_loop if part.group and not store.axes & part.group and store not in per_row]
+        per_point = [store for store in in_loop if store not in per_row + per_group]
 
         self._locate()
         for state in carried:
@@ -97,10 +93,10 @@ class _Lowering:
                 if ahead:
                     self.residence.advance(walk)
             self._passes(per_point, carried)
-            for over, results in stores.items():
-                self._sweep(self.tile, self.teams[over].kept, results, guards=self.teams[over].leads)
+            self._store_results(per_group, self.teams[part.group or self.row_axes])
+            self._store_results(per_row, team)
         column_team.combine(carried, for_all=False)
-        self._sweep(self.tile, column_team.kept, at_end, guards=column_team.leads)
+        self._store_results(at_end, column_team)
         prune(self.scopes.root)
         text = "\n".join(render(self.scopes.root.body))
         return Body(part, self.schedule, text, self.values.parameters.in_order(), self.memory.shared_bytes, team.blocks)
@@ -108,6 +104,9 @@ class _Lowering:
     def _team(self, over: frozenset[Symbol]) -> Team:
         reduced = [walk for walk in self.walks if walk.tiling.within(over)]
         return Team(reduced, self.walks, self.schedule, self.memory, self.values)
+
+    def _store_results(self, stores: Sequence[Store], team: Team) -> None:
+        self._sweep(self.tile, team.kept, stores, guards=team.leads)
 
     def _locate(self) -> None:
         """Take the block's and the thread's numbers apart, into a digit for each tiling."""
@@ -153,8 +152,9 @@ class _Lowering:
                 self._pass(stores, [*finishing, *carried])
             else:
                 self._pass((), finishing)
+            for_all = number < last or bool(self.part.group)  # each group's result may need the row's
             for over, sharers in self.teams.items():
-                sharers.combine([state for state in finishing if state.over == over], for_all=number < last, lap=lap)
+                sharers.combine([state for state in finishing if state.over == over], for_all, lap)
             if team.blocks > 1 and number == max(state.stage for state in states):
                 self.scopes.emit("sync_cluster();  // no block may exit while another reads its shared memory")
 
@@ -239,7 +239,7 @@ class _Lowering:
         along = vectors and vectors == [walks[-1]] and vectors[0].tiling.within(state.over)
         if not (along and state.reducer.batches and not state.merges):
             return []
-        types = [register_type(state.dtype), *[self.values.index.type] * state.reducer.finds_position]
+        types = [register_type(state.dtype), *([self.values.index.type] if state.reducer.finds_position else [])]
         arrays = {self.scopes.fresh("batch"): c_type for c_type in types}
         for name, c_type in arrays.items():
             self.scopes.emit(f"{c_type} {name}[{vectors[0].tiling.vector * len(state.terms)}];")

@@ -17,6 +17,7 @@ from fx_fuser.target import VECTOR_BYTES
 _MAX_REPEATS = 8
 _MAX_UNROLLED_PIECES = 4
 _SHORT_RUN = 4  # an innermost axis up to this long belongs inside a thread
+_SHARED_LOADS = 1.5  # two neighbours go together if they need less than this many times the loads of one
 _MAX_UNROLLED_SCALARS = 1200
 _MAX_CUTS = 12
 _CUT_ALIGNMENT = 8  # elements; narrower pieces of a row would share memory sectors and lose their vectors
@@ -196,12 +197,14 @@ def _unroll_overlap(part: Part) -> Part | None:
     """Neighbours that read mostly the same elements go to one thread, as those of a strided pool's gradient do."""
     pairs = [axis for axis in part.axes if _can_unroll(part, [axis], extent([axis]), 2)]
     long = frozenset(part.axes).difference(pairs)
+    if part.reductions or not long:
+        return None
 
     def large_loads(of: Part) -> int:
         return sum(load.axes >= long for load in of.find(Load))
 
-    unrolled = (unroll(part, axis) for axis in pairs if long and not part.reductions)
-    return next((both for both in unrolled if large_loads(both) < 1.5 * large_loads(part)), None)
+    unrolled = (unroll(part, axis) for axis in pairs)
+    return next((both for both in unrolled if large_loads(both) < _SHARED_LOADS * large_loads(part)), None)
 
 
 def _cut(part: Part, axes: Axes, facts: Facts) -> list[Part]:

@@ -7,7 +7,7 @@ from fx_fuser.ir import index as ix
 from fx_fuser.plan.dataflow import Dataflow
 from fx_fuser.plan.domain import Axes, simplify
 from fx_fuser.plan.part import Part, address_axes, extent
-from fx_fuser.plan.scalars import Buffer, Checked, Load
+from fx_fuser.plan.scalars import Accumulate, Buffer, Checked, Load, within_pass
 from fx_fuser.plan.unify import unify
 
 _MAX_SCALARS = 300
@@ -99,7 +99,11 @@ def _finishes(part: Part, scan: Part) -> bool:
 def _has_schedule(part: Part) -> bool:
     """Whether one domain can serve: it reduces rows, and perhaps columns or groups, and stores each result once."""
     everything = frozenset(part.axes)
-    if len(part.reduced) > 2 or (len(part.reduced) == 2 and part.reduced[0] & part.reduced[1] and not part.is_nested):
+    if len(part.reduced) > 2 or (len(part.reduced) == 2 and part.reduced[0] & part.reduced[1] and not part.group):
+        return False
+    # A row's result is stored outside the loop over its groups, so it cannot be that of one group.
+    outside = (store for store in part.stores if part.group and all(not store.axes & over for over in part.reduced))
+    if any(isinstance(scalar, Accumulate) and scalar.over == part.group for scalar in within_pass(outside)):
         return False
     levels = {everything, *(everything - over for over in part.reduced)}
     return all(store.axes in levels and store.axes == address_axes(store) for store in part.stores)

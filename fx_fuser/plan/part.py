@@ -49,9 +49,9 @@ class Part:
         return list(dict.fromkeys(state.over for state in self.reductions))
 
     @cached_property
-    def is_nested(self) -> bool:
-        """Whether it reduces both rows and groups within them, as a norm that is quantized in blocks does."""
-        return len(self.reduced) == 2 and (self.reduced[0] < self.reduced[1] or self.reduced[1] < self.reduced[0])
+    def group(self) -> frozenset[Symbol] | None:
+        """The axes within a group, if it reduces both rows and groups in them, as a norm quantized in blocks does."""
+        return next((over for over in self.reduced if any(over < row for row in self.reduced)), None)
 
     @cached_property
     def scanned(self) -> Symbol | None:

@@ -55,5 +55,5 @@ def _schedulers(part: Part) -> tuple[Scheduler, ...]:
     if part.scanned:
         return (scan.propose,)
     if len(part.reduced) == 2:
-        return (normalization.propose if part.is_nested else inner_outer.propose,)
+        return (normalization.propose if part.group else inner_outer.propose,)
     return (normalization.propose, reduction.propose) if part.reduced else (transpose.propose, pointwise.propose)

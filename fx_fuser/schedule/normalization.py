@@ -24,16 +24,17 @@ _LIVE_VALUES = 64  # the most computed values that a thread keeps from one pass 
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
-    group, row = min(problem.part.reduced, key=len), max(problem.part.reduced, key=len)
+    row, group = max(problem.part.reduced, key=len), problem.part.group
     if problem.passes == 1 or (length := problem.facts.ceiling(extent(row))) is None:
         return
-    if problem.order[-1] not in group:
-        yield from _columns_in_registers(problem, row, length) if group == row else ()
+    if problem.order[-1] not in (group or row):
+        if not group:
+            yield from _columns_in_registers(problem, row, length)
         return
-    cols = problem.vectorized(problem.among(group), peel=group == row)
+    cols = problem.vectorized(problem.among(group or row), peel=not group)
     if length * problem.loaded_bytes <= _MAX_REGISTER_ROW:
         yield from _rows_in_registers(problem, row, cols, max(1, length // cols.vector))
-    if group == row and cols.vector * problem.major[0].dtype.itemsize >= 4 and length >= 2048:
+    if not group and cols.vector * problem.major[0].dtype.itemsize >= 4 and length >= 2048:
         yield from _rows_in_shared_memory(problem, problem.apart_from(row), cols, length // cols.vector)
 
 
@@ -53,7 +54,7 @@ def row_teams(vectors: int, wanted_unroll: float, max_unroll: int, large: int = 
 
 
 def _rows_in_registers(problem: Problem, row: frozenset[Symbol], cols: Tiling, vectors: int) -> Iterator[Schedule]:
-    kept, groups = problem.apart_from(row), problem.among(row.difference(cols.axes))
+    kept, across_groups = problem.apart_from(row), problem.among(row.difference(cols.axes))
     vector_bytes = max(4, problem.loaded_bytes * cols.vector)
     # With few rows the time is one row's latency, which more threads shorten.
     crowded = problem.may_reach(
@@ -64,34 +65,39 @@ def _rows_in_registers(problem: Problem, row: frozenset[Symbol], cols: Tiling, v
     held_bytes = max(vector_bytes * kept_values, all_bytes / 2)
     wanted = min(8, max(1, _BYTES_IN_FLIGHT / held_bytes)) if crowded else 1
     most = max(1, min(16, _MAX_REGISTER_BYTES // vector_bytes))
-    for along in islice(_row_tilings(problem, groups, cols, wanted, most), 4):
+    for along in islice(_row_tilings(problem, across_groups, cols, wanted, most), 4):
         threads, unroll = prod(tiling.threads for tiling in along), prod(tiling.unroll for tiling in along)
         # A block should move 8 KB or more, for blocks start only so fast.
         block = _BLOCK if not crowded or unroll * vector_bytes >= 32 else 2 * _BLOCK
         tilings = (Tiling(kept, threads=max(1, block // threads)), *along)
         tight = unroll * cols.vector * kept_values > _LIVE_VALUES
-        # Told that it has registers to spare, ptxas keeps a small tile's loads ahead of the reduction.
-        occupancy = _ROOMY_THREADS // (tilings[0].threads * threads) if unroll == 1 else 0
-        occupancy = 2 if _LARGE_BLOCK < threads <= 512 else occupancy
+        occupancy = _occupancy(tilings[0].threads * threads, unroll)
         yield Schedule("normalization", tilings, recompute=tight, occupancy=occupancy)
         yield Schedule("normalization", tilings, recompute=not tight)
 
 
+def _occupancy(threads: int, unroll: int) -> int:
+    if _LARGE_BLOCK < threads <= 512:
+        return 2  # which still leaves each thread 64 registers
+    # Told that it has registers to spare, ptxas keeps a small tile's loads ahead of the reduction.
+    return _ROOMY_THREADS // threads if unroll == 1 else 0
+
+
 def _row_tilings(
-    problem: Problem, groups: tuple[Symbol, ...], cols: Tiling, wanted_unroll: float, max_unroll: int
+    problem: Problem, across_groups: tuple[Symbol, ...], cols: Tiling, wanted_unroll: float, max_unroll: int
 ) -> Iterator[tuple[Tiling, ...]]:
     """Ways to cover a row in one step, best first. Where it has groups, each of them stays within a warp."""
-    count, length = (problem.facts.ceiling(extent(axes)) for axes in (groups, cols.axes))
+    count, length = (problem.facts.ceiling(extent(axes)) for axes in (across_groups, cols.axes))
     if count is None or length is None:
         return
     for threads, unroll in row_teams(max(1, length // cols.vector), wanted_unroll, max_unroll, _LARGE_BLOCK):
         team = replace(cols, threads=threads, unroll=unroll, blocks=1)
-        if not groups:
+        if not across_groups:
             yield (team,)
         elif threads <= WARP:
             whole = row_teams(count * threads, max(1, wanted_unroll / unroll), max_unroll // unroll)
-            for all_threads, depth in [choice for choice in whole if choice[0] >= threads][:1]:
-                yield Tiling(groups, threads=all_threads // threads, unroll=depth, blocks=1), team
+            if best := next((choice for choice in whole if choice[0] >= threads), None):
+                yield Tiling(across_groups, threads=best[0] // threads, unroll=best[1], blocks=1), team
 
 
 def _rows_in_shared_memory(

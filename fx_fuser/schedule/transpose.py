@@ -8,6 +8,7 @@ and no barrier is needed.
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
 
 from fx_fuser.ir.index import Symbol
 from fx_fuser.plan.part import extent
@@ -20,6 +21,14 @@ _SHORTEST_SIDE = 8
 _BLOCK_BYTES = 12 << 10  # the least that a block moves
 _MAX_SQUARE_BYTES = 256  # of loads, for one thread
 _MAX_SQUARE_SCALARS = 2048
+
+
+class _Shapes(NamedTuple):
+    """The choices for a block, each with the best first."""
+
+    narrowings: tuple[int, ...]  # by how much the vectors down the square are shortened
+    sizes: tuple[int, ...]  # in threads
+    widths: tuple[int, ...]  # the threads across it
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
@@ -48,17 +57,16 @@ def propose(problem: Problem) -> Iterator[Schedule]:
         yield Schedule("transpose", (*tilings, replace(cols, threads=wide)))
 
 
-def _shapes(problem: Problem, down: Symbol, cols: Tiling) -> tuple[tuple[int, ...], ...]:
-    """Best first: by how much to shorten the vectors down the square, the threads of a block, and those across it."""
+def _shapes(problem: Problem, down: Symbol, cols: Tiling) -> _Shapes:
     if cols.vector <= 2:  # a row's runs are short, and wider blocks keep them whole
-        return (1, 2), (512, 256), (64, 32)
+        return _Shapes((1, 2), (512, 256), (64, 32))
     stores = [access for access in problem.major if isinstance(access, Store)]
     if any(problem.innermost(store) is down for store in stores):  # a warp must fill the sectors that it writes
-        return (2, 1), (256, 128), (8, 16)
+        return _Shapes((2, 1), (256, 128), (8, 16))
     if all(cols.vector * store.dtype.itemsize < VECTOR_BYTES for store in stores):  # 16 threads make a cache line
-        return (2, 4, 1), (256, 128), (16, 8)
+        return _Shapes((2, 4, 1), (256, 128), (16, 8))
     # Short vectors keep the registers few. Neighbouring warps find the rest of each sector in L1.
-    return (4, 2, 1), (256, 128), (8, 16)
+    return _Shapes((4, 2, 1), (256, 128), (8, 16))
 
 
 def _side(problem: Problem, axis: Symbol) -> Tiling:

@@ -185,7 +185,7 @@ def _check_two_sets(part: Part, schedule: Schedule) -> None:
         all(tiling.block_count == 1 and not tiling.loops for tiling in schedule.tilings if tiling.within(rows)),
         "with two sets of reductions, a row must fit in one step of one block",
     )
-    if not part.is_nested:
+    if not part.group:
         _check_columns(part, schedule, rows)
 
 

@@ -230,7 +230,10 @@ def rows_and_groups(draft, rng):
     x = draft.pick()
     y = draft.let(f"{x} - {_reduce(draft, rng, x, [x.rank - 1], True)}")
     groups = draft.let(f"{y}.unflatten(-1, (-1, {rng.choice((2, 8, 17, 20, 24, 32, 64, 128))}))")
-    draft.let(f"{groups} {rng.choice('-+*')} {_reduce(draft, rng, groups, [x.rank], True)}")
+    if rng.random() < 0.2:
+        _reduce(draft, rng, draft.let(f"{groups}[..., 0, :]"), [x.rank - 1], True)
+    first, axes = (groups, [x.rank]) if rng.random() < 0.6 else (_reduce(draft, rng, groups, [x.rank], True), [-1, -2])
+    draft.let(f"{first} {rng.choice('-+*')} {_reduce(draft, rng, groups, axes, True)}")
 
 
 def several_reductions(draft, rng):

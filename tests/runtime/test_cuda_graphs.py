@@ -164,8 +164,8 @@ def test_only_integers_that_size_nothing_leave_the_graph():
         return x[:width] + (position + width), position * 2
 
     gm = make_fx(step, tracing_mode="symbolic")(torch.ones(9), 5, 3)
-    around, calls = move_counters(gm), []
+    counters, calls = move_counters(gm), []
     gm.recompile()
-    run = around(lambda inputs: calls.append(inputs[1:]) or gm(*inputs))
-    torch.testing.assert_close(run([torch.ones(9), 20, 4]), [torch.full([4], 25.0), 40])
+    results = counters(lambda inputs: calls.append(inputs[1:]) or gm(*inputs), [torch.ones(9), 20, 4])
+    torch.testing.assert_close(results, [torch.full([4], 25.0), 40])
     assert calls == [[0, 4, torch.tensor(24)]]

@@ -237,13 +237,13 @@ FXF_DEVICE float bf16_fma(float a, float b, float c) {
 }
 
 // ptxas takes the instruction apart unless the constant that makes it a sum or a product is in both halves.
-FXF_DEVICE float doubled(float x) { return bit_cast<float>(bit_cast<u32>(x) | bit_cast<u32>(x) >> 16); }
+FXF_DEVICE float in_both_halves(float x) { return bit_cast<float>(bit_cast<u32>(x) | bit_cast<u32>(x) >> 16); }
 
 }  // namespace element
 
-FXF_DEVICE float bf16_add(float a, float b) { return element::bf16_fma(a, element::doubled(1), b); }
-FXF_DEVICE float bf16_sub(float a, float b) { return element::bf16_fma(b, element::doubled(-1), a); }
-FXF_DEVICE float bf16_mul(float a, float b) { return element::bf16_fma(a, b, element::doubled(-0.0f)); }
+FXF_DEVICE float bf16_add(float a, float b) { return element::bf16_fma(a, element::in_both_halves(1), b); }
+FXF_DEVICE float bf16_sub(float a, float b) { return element::bf16_fma(b, element::in_both_halves(-1), a); }
+FXF_DEVICE float bf16_mul(float a, float b) { return element::bf16_fma(a, b, element::in_both_halves(-0.0f)); }
 
 // A quotient of two 8-bit significands is at least 2^-17 of itself from a tie, so a rough one rounds the same way.
 // The scale keeps the reciprocal a normal number.
