@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from unittest import mock
 
+import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
@@ -276,9 +277,11 @@ def _trace(program, dynamic, table):
 def _guards_hold(traced, arguments):
     examples = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
     shapes = examples[0].fake_mode.shape_env
-    # A symbol that tracing replaced by a number can lose its guard.
-    sizes = (pair for x, y in zip(examples, arguments, strict=True) for pair in zip(x.shape, y.shape, strict=True))
-    kept = all(expression(traced) == size or not isinstance(expression(traced), int) for traced, size in sizes)
+    # A symbol that tracing replaced by a number, or by a formula of others, can lose its guard.
+    pairs = (pair for x, y in zip(examples, arguments, strict=True) for pair in zip(x.shape, y.shape, strict=True))
+    sizes = [(sympy.sympify(expression(formula)), size) for formula, size in pairs]
+    values = {formula: size for formula, size in sizes if formula.is_Symbol}
+    kept = all((found := formula.subs(values)) == size or found.free_symbols for formula, size in sizes)
     return kept and shapes.evaluate_guards_for_args(examples, arguments, ignore_static=False)
 
 
