@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -91,7 +91,14 @@ def reusing(options: Options, examples: Sequence[Any], loaded: list[CompiledGrap
         salt = _salt(options, examples)
         stack.enter_context(torch.compiler.config.patch(cache_key_tag=salt))  # type: ignore[attr-defined]
         stack.enter_context(_in_our_cache())
+        stack.enter_context(patch.object(AOTAutogradCache, "save", partial(_save_untraced, AOTAutogradCache.save)))
         yield
+
+
+def _save_untraced(save: Callable[..., None], *arguments: Any, **settings: Any) -> None:
+    """An entry is saved while tensors are still faked, and then a constant cannot be copied off the GPU."""
+    with _disable_current_modes():
+        save(*arguments, **settings)
 
 
 def _salt(options: Options, examples: Sequence[Any]) -> str:
