@@ -8,7 +8,7 @@ import io
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial, reduce
 from pathlib import Path
@@ -18,8 +18,10 @@ from unittest.mock import patch
 import torch
 from torch import fx
 from torch._functorch import config
+from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -91,8 +93,32 @@ def reusing(options: Options, examples: Sequence[Any], loaded: list[CompiledGrap
         salt = _salt(options, examples)
         stack.enter_context(torch.compiler.config.patch(cache_key_tag=salt))  # type: ignore[attr-defined]
         stack.enter_context(_in_our_cache())
-        stack.enter_context(patch.object(AOTAutogradCache, "save", partial(_save_untraced, AOTAutogradCache.save)))
+        stack.enter_context(_wrapping(autograd_cache, "autograd_cache_key", _quick_key))
+        stack.enter_context(_wrapping(AOTAutogradCache, "save", _save_untraced))
         yield
+
+
+def _wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
+    return patch.object(owner, name, partial(wrapper, getattr(owner, name)))
+
+
+def _quick_key(make_key: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+    """AOTAutograd's key, without what only Inductor's code depends on.
+
+    Loading Inductor's back ends, and hashing Triton and all of torch's source, would be most of our share of a warm start.
+    """
+    build = f"{torch.__version__} {torch.version.git_version} {Path(torch.__file__).stat().st_mtime_ns}".encode()
+    stand_ins: dict[str, Any] = {
+        "torch_key": lambda: build,
+        "init_backend_registration": lambda: None,
+        "custom_backend_passes": {},
+        "custom_backend_codegen_configs": {},
+    }
+    with (
+        patch.multiple(codecache, create=True, **stand_ins),
+        patch.object(codecache.CacheBase, "get_system", dict),
+    ):
+        return make_key(*arguments, **settings)
 
 
 def _save_untraced(save: Callable[..., None], *arguments: Any, **settings: Any) -> None:

@@ -149,3 +149,10 @@ def test_nothing_is_reused_under_another_choice_of_attention(device):
     with sdpa_kernel(SDPBackend.MATH):
         compile_anew(fn)(x)
     assert hits() == 0
+
+
+def test_a_graph_is_not_reused_by_another_build_of_torch(device, monkeypatch):
+    for version in ("one", "one", "other"):
+        monkeypatch.setattr(torch.version, "git_version", version)
+        assert compile_anew(lambda x: x + 1)(torch.zeros(1, device=device)).item() == 1
+    assert hits() == 1
