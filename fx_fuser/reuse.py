@@ -105,7 +105,7 @@ def _wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> Abstract
 def _quick_key(make_key: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
     """AOTAutograd's key, without what only Inductor's code depends on.
 
-    Loading Inductor's back ends, and hashing Triton and all of torch's source, would be most of our share of a warm start.
+    Loading its back ends, and hashing Triton and all of torch's source, would be most of our share of a warm start.
     """
     build = f"{torch.__version__} {torch.version.git_version} {Path(torch.__file__).stat().st_mtime_ns}".encode()
     stand_ins: dict[str, Any] = {
