@@ -1,5 +1,7 @@
 """Shorter ways to the same bits, where a result is rounded to a narrow float."""
 
+from functools import lru_cache
+
 import torch
 
 from fx_fuser.ir.build import represent
@@ -13,7 +15,7 @@ def is_exact(value: Scalar, dtype: torch.dtype, depth: int = 3) -> bool:
     """Whether a float is known to be one that `dtype` holds, as the negative or the larger of such floats is."""
     match value:
         case sc.Const(value=number):
-            return represent(number, dtype) == number
+            return _holds(dtype, number)
         case sc.Convert(bitwise=False, operands=(source,)):
             return source.dtype == dtype and value.dtype == torch.float32
         case sc.Apply(op=op) if op.name in ("neg", "abs", "maximum", "minimum") and dtype.itemsize > 1:
@@ -21,6 +23,11 @@ def is_exact(value: Scalar, dtype: torch.dtype, depth: int = 3) -> bool:
         case sc.Choose():
             return depth > 0 and all(is_exact(operand, dtype, depth - 1) for operand in value.operands[1:])
     return False
+
+
+@lru_cache(maxsize=1024)  # the answer takes a tensor
+def _holds(dtype: torch.dtype, number: bool | int | float) -> bool:
+    return represent(number, dtype) == number
 
 
 def bf16_arithmetic(scalar: Scalar) -> sc.Apply | None:
