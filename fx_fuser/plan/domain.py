@@ -150,8 +150,9 @@ def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
 
 
 def _can_unroll(part: Part, axes: Collection[Symbol], copies: Index, most: int) -> bool:
-    copied = sum(not scalar.axes.isdisjoint(axes) for scalar in part.scalars)
-    return isinstance(copies, int) and copies <= most and copies * copied <= _MAX_UNROLLED_SCALARS
+    if not isinstance(copies, int) or copies > most:
+        return False
+    return copies * sum(not scalar.axes.isdisjoint(axes) for scalar in part.scalars) <= _MAX_UNROLLED_SCALARS
 
 
 def _suits_one_thread(part: Part, row: frozenset[Symbol], facts: Facts) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice, product
+from itertools import islice
 from math import log2, prod
 
 from fx_fuser.ir.index import Symbol
@@ -117,12 +117,14 @@ def _rows_in_shared_memory(
 def _columns_in_registers(problem: Problem, reduced: frozenset[Symbol], height: int) -> Iterator[Schedule]:
     cols = problem.vectorized(problem.apart_from(reduced))
     max_unroll = max(1, min(8, _MAX_REGISTER_BYTES // (problem.loaded_bytes * cols.vector)))
-    for most_threads, widest in product((256, 512), (WARP, 16, 8)):
+    schedules = []
+    for widest in (WARP, 16, 8):
         across = strip_width(problem.facts.hint(cols.vectors), widest)
         down = max(
             power_of_two_at_least(-(-height // max_unroll)), min(_BLOCK // across, power_of_two_at_least(height))
         )
-        if across * down <= most_threads:
+        if across * down <= 512:
             rows = Tiling(problem.among(reduced), threads=down, unroll=-(-height // down), blocks=1)
             tilings = rows, replace(cols, threads=max(across, WARP // down))
-            yield Schedule("normalization", tilings, recompute=rows.unroll * cols.vector > _LIVE_VALUES)
+            schedules.append(Schedule("normalization", tilings, recompute=rows.unroll * cols.vector > _LIVE_VALUES))
+    yield from sorted(schedules, key=lambda schedule: schedule.threads > 256)

@@ -26,7 +26,7 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     )
     fills_card = problem.may_reach(problem.order, 2 * problem.target.resident_threads * inner.vector)
     if fills_card and inner.peel is None:
-        yield from _sharing_broadcasts(problem, list(sizes))
+        yield from _sharing_broadcasts(problem, inner.vector, list(sizes))
     outer = problem.apart_from(inner.axes)
     for unroll in dict.fromkeys((min(8, wanted) if fills_card else 1, 1, 2, 4)):
         for threads in sizes:
@@ -55,11 +55,10 @@ def _inner_tiling(problem: Problem) -> Tiling:
     return flat
 
 
-def _sharing_broadcasts(problem: Problem, sizes: list[int]) -> Iterator[Schedule]:
+def _sharing_broadcasts(problem: Problem, lanes: int, sizes: list[int]) -> Iterator[Schedule]:
     """Unroll along an axis that heavy operands ignore, such as per-channel statistics, and load those once."""
     order = problem.order
     along = [load for load in problem.part.find(Load) if load not in problem.major and load.axes]
-    lanes = _inner_tiling(problem).vector
 
     def cost(load: Load) -> int:
         """An operand that runs along another axis takes a load and an index for each element, or for each vector."""
