@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fx_fuser.compile.segment import Request, plan_variants
+from fx_fuser.frontend.graph import fuse_graph
 from fx_fuser.options import Options
 from fx_fuser.passes.decompose import decompositions
-from fx_fuser.pipeline import fuse_graph
-from fx_fuser.runtime.segment import Request, plan_variants
 
 Program = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 

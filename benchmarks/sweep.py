@@ -15,12 +15,12 @@ from yardstick import make_step, seeds_for
 
 from fx_fuser import toolchain
 from fx_fuser.backend import compile_module
+from fx_fuser.compile.bench import microseconds, trial
+from fx_fuser.compile.fusion import compile_fusion
+from fx_fuser.frontend.graph import FusedSegment
 from fx_fuser.ir.facts import Facts
 from fx_fuser.options import Options
-from fx_fuser.pipeline import FusedSegment
-from fx_fuser.plan.order import traffic
-from fx_fuser.program import compile_fusion
-from fx_fuser.runtime.timing import microseconds, trial
+from fx_fuser.plan.access import traffic
 from fx_fuser.schedule import default_schedule, proposals
 
 SMALLEST_BYTES = 4 << 20

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fx_fuser.definition import DataType, FusionDefinition
+    from fx_fuser.frontend.fuse import fuse
     from fx_fuser.options import Options
     from fx_fuser.report import Report, explain
-    from fx_fuser.transform import fuse
 
 __all__ = ["DataType", "FusionDefinition", "Options", "Report", "explain", "fuse"]
 
@@ -18,7 +18,7 @@ _HOMES = {
     "Options": "fx_fuser.options",
     "Report": "fx_fuser.report",
     "explain": "fx_fuser.report",
-    "fuse": "fx_fuser.transform",
+    "fuse": "fx_fuser.frontend.fuse",
 }
 
 

@@ -9,23 +9,23 @@ from typing import Any
 import torch
 from torch import fx
 
-from fx_fuser import autograd
-from fx_fuser.collector import collector_paused
+from fx_fuser.compat import aot_autograd as autograd
+from fx_fuser.compat.aot_cache import CompiledGraph, reusable, reusing
+from fx_fuser.compat.gc import collector_paused
+from fx_fuser.compile.segment import Request, prepare
+from fx_fuser.frontend.graph import FusedGraph, fuse_graph
 from fx_fuser.options import Options, is_emulating, parse_options
-from fx_fuser.passes.attention import densify_masks, fold_constant_masks
-from fx_fuser.passes.counters import move_counters
 from fx_fuser.passes.decompose import decompositions
-from fx_fuser.passes.emit import emit
-from fx_fuser.passes.library import rewrite_library_calls
-from fx_fuser.passes.random import bypass_dispatcher, split_random_ops
-from fx_fuser.passes.saving import split_joint_graph
-from fx_fuser.passes.shortcuts import collapse_views
-from fx_fuser.pipeline import FusedGraph, fuse_graph
-from fx_fuser.reuse import CompiledGraph, reusable, reusing
+from fx_fuser.passes.host.collapse_views import collapse_views
+from fx_fuser.passes.host.device_ints import move_counters
+from fx_fuser.passes.host.emit import emit
+from fx_fuser.passes.joint.attention import densify_masks, fold_constant_masks
+from fx_fuser.passes.joint.library import rewrite_library_calls
+from fx_fuser.passes.joint.random import bypass_dispatcher, split_random_ops
+from fx_fuser.passes.joint.recompute import split_joint_graph
 from fx_fuser.runtime import cuda_graphs
 from fx_fuser.runtime.arguments import is_lazy
 from fx_fuser.runtime.random import if_aligned
-from fx_fuser.runtime.segment import Request, prepare
 
 Observer = Callable[[str, FusedGraph], None]  # gets "inference", "forward" or "backward", and what became of it
 

@@ -11,8 +11,8 @@ class Target:
     """The defaults describe an H100 or H200."""
 
     arch: int = 90
-    processors: int = 132
-    threads_per_processor: int = 2048
+    sm_count: int = 132
+    threads_per_sm: int = 2048
     shared_bytes: int = 227 * 1024  # the most that one block can ask for
     l2_bytes: int = 50 << 20
 
@@ -23,4 +23,4 @@ class Target:
 
     @property
     def resident_threads(self) -> int:
-        return self.processors * self.threads_per_processor
+        return self.sm_count * self.threads_per_sm

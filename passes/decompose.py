@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fx_fuser.internals import OpOverload, get_decompositions
+from fx_fuser.compat.internals import OpOverload, get_decompositions
 from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
 
 aten = torch.ops.aten

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import fx
 
-from fx_fuser.ir.graph import postorder
-from fx_fuser.passes.aliases import COPY
+from fx_fuser.ir.traversal import postorder
+from fx_fuser.passes.graph.aliases import COPY
 
 ALLOCATED = "fx_fuser_allocated"  # in the meta of a segment's output: whether it is a new tensor
 

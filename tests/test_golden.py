@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from fx_fuser import toolchain
-from fx_fuser.ir.printer import format_fusion
+from fx_fuser.ir.tensor.printer import format_fusion
 from fx_fuser.target import Target
-from tests import programs
-from tests.compiling import bodies_of, program_of, tensor
+from tests.support import programs
+from tests.support.compiling import bodies_of, program_of, tensor
 
 GOLDEN = Path(__file__).with_name("golden")
 IDS, WIDE = {"dtype": torch.int64}, {"dtype": torch.float32}

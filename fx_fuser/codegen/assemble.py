@@ -14,7 +14,7 @@ from fx_fuser.codegen.parameters import Size, Source
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index
-from fx_fuser.ir.nodes import Node
+from fx_fuser.ir.tensor.nodes import Node
 
 _PARAMETER_BYTES = 3800  # CUDA allows 4 KB
 _MAX_BODIES = 12  # distinct ones in a kernel, so that the cores share the compiling

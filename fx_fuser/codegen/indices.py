@@ -7,8 +7,8 @@ from fx_fuser.codegen.statements import Scopes
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Atom, Binary, Index, Symbol
-from fx_fuser.plan.part import Part, extent
-from fx_fuser.plan.scalars import Checked, Indexed, Lookup
+from fx_fuser.ir.loop.part import Part, extent
+from fx_fuser.ir.loop.scalars import Checked, Indexed, Lookup
 
 _NARROW_LIMIT = (1 << 31) - (1 << 26)  # leaves room for the overhang of the last tile
 

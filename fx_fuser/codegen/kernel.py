@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fx_fuser.ir.build import represent
+from fx_fuser.ir.tensor.build import represent
 
 DEVICE_HEADERS = Path(__file__).with_name("device")
 

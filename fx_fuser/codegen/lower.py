@@ -27,11 +27,11 @@ from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
-from fx_fuser.ir.graph import postorder
 from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.layout import unflatten
-from fx_fuser.plan.part import Part
-from fx_fuser.plan.scalars import Accumulate, Apply, Prefix, Scalar, Store
+from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.loop.scalars import Accumulate, Apply, Prefix, Scalar, Store
+from fx_fuser.ir.traversal import postorder
 from fx_fuser.schedule.passes import row_axes
 from fx_fuser.schedule.schedule import Schedule
 from fx_fuser.schedule.tile import Tile, cursors_of

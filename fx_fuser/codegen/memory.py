@@ -10,8 +10,8 @@ from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.dtypes import C_NAMES, is_narrow_float
 from fx_fuser.ir.index import Symbol
-from fx_fuser.plan import scalars as sc
-from fx_fuser.plan.scalars import Load, Scalar, Store
+from fx_fuser.ir.loop import scalars as sc
+from fx_fuser.ir.loop.scalars import Load, Scalar, Store
 from fx_fuser.schedule.tile import Run, Tile
 
 _ATOMICS = {"add": "atomic_add", "mul": "atomic_mul", "maximum": "atomic_max", "minimum": "atomic_min"}

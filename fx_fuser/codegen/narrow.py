@@ -4,9 +4,9 @@ from functools import lru_cache
 
 import torch
 
-from fx_fuser.ir.build import represent
-from fx_fuser.plan import scalars as sc
-from fx_fuser.plan.scalars import Scalar
+from fx_fuser.ir.loop import scalars as sc
+from fx_fuser.ir.loop.scalars import Scalar
+from fx_fuser.ir.tensor.build import represent
 
 _BF16_OPS = ("add", "sub", "mul", "div")  # math.cuh has a `bf16_` function for each
 

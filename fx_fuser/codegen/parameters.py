@@ -6,7 +6,7 @@ import torch
 
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype
 from fx_fuser.ir.index import Index
-from fx_fuser.plan.scalars import Argument, Buffer
+from fx_fuser.ir.loop.scalars import Argument, Buffer
 
 _SCALAR_FORMATS = {"bool": "?", "u8": "B", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "float": "f", "double": "d"}
 

@@ -8,8 +8,8 @@ from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
-from fx_fuser.plan.part import Part
-from fx_fuser.plan.scalars import TRUE, Load, Scalar
+from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.loop.scalars import TRUE, Load, Scalar
 from fx_fuser.schedule.passes import reused_values
 from fx_fuser.schedule.schedule import Schedule
 from fx_fuser.schedule.tile import Run, Tile

@@ -9,9 +9,9 @@ from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.layout import flatten
-from fx_fuser.plan.scalars import Accumulate, Prefix
+from fx_fuser.ir.loop.scalars import Accumulate, Prefix
+from fx_fuser.schedule.resources import state_bytes
 from fx_fuser.schedule.schedule import Schedule
-from fx_fuser.schedule.shared import state_bytes
 from fx_fuser.target import WARP
 
 

@@ -11,9 +11,9 @@ from fx_fuser.codegen.narrow import bf16_arithmetic, is_exact, needed_by
 from fx_fuser.codegen.parameters import Parameters, register_type
 from fx_fuser.codegen.statements import Scopes
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, is_narrow_float
-from fx_fuser.ir.graph import postorder
-from fx_fuser.plan import scalars as sc
-from fx_fuser.plan.scalars import Scalar
+from fx_fuser.ir.loop import scalars as sc
+from fx_fuser.ir.loop.scalars import Scalar
+from fx_fuser.ir.traversal import postorder
 from fx_fuser.schedule.tile import Tile
 
 

@@ -6,6 +6,6 @@ its own line. All are run again for each new set of input layouts, which gives t
 
 from fx_fuser.definition.fusion_definition import FusionDefinition
 from fx_fuser.definition.handles import Scalar, Tensor, Vector
-from fx_fuser.ir.datatype import DataType
+from fx_fuser.script.datatype import DataType
 
 __all__ = ["DataType", "FusionDefinition", "Scalar", "Tensor", "Vector"]

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from fx_fuser.codegen.assemble import Launch
+from fx_fuser.compile.fusion import Chooser
+from fx_fuser.compile.segment import CompiledSegment
+from fx_fuser.compile.variants import compile_variant
 from fx_fuser.definition.trace import Fused, LibraryCall, Read, Trace
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.evaluator import evaluate
-from fx_fuser.ir.nodes import Fusion
+from fx_fuser.ir.tensor.evaluator import evaluate
+from fx_fuser.ir.tensor.nodes import Fusion
 from fx_fuser.options import Options, is_emulating
-from fx_fuser.program import Chooser
 from fx_fuser.runtime.arguments import ArgumentError, argument_count, is_lazy, resolved
 from fx_fuser.runtime.overlap import overlap_check
-from fx_fuser.runtime.segment import CompiledSegment
-from fx_fuser.runtime.variants import compile_variant
 
 Segments = dict[tuple[Fusion, torch.device], CompiledSegment]
 Results = Sequence[torch.Tensor]

@@ -22,15 +22,15 @@ from fx_fuser.definition.ops import OPERATIONS
 from fx_fuser.definition.sizes import Sizes
 from fx_fuser.definition.statements import Statement, trace_for
 from fx_fuser.definition.trace import Fused, Host, Trace
-from fx_fuser.ir.build import IllFormed, represent
-from fx_fuser.ir.datatype import DataType
-from fx_fuser.ir.printer import format_fusion
-from fx_fuser.ir.value import Value
+from fx_fuser.ir.tensor.build import IllFormed, represent
+from fx_fuser.ir.tensor.printer import format_fusion
+from fx_fuser.ir.tensor.value import Value
 from fx_fuser.options import is_emulating
 from fx_fuser.runtime.arguments import ArgumentError
-from fx_fuser.runtime.script import definition_text, literal, script_text, tensor_text
 from fx_fuser.schedule import default_schedule
 from fx_fuser.schedule.schedule import Schedule
+from fx_fuser.script.datatype import DataType
+from fx_fuser.script.text import definition_text, literal, script_text, tensor_text
 from fx_fuser.target import VECTOR_BYTES
 
 Device = torch.device | str | int | None

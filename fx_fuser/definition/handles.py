@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fx_fuser.definition.errors import DefinitionError, missing
-from fx_fuser.ir.datatype import DataType
+from fx_fuser.script.datatype import DataType
 
 Recorder = Callable[..., Any]  # adds a statement: it takes a path after `fd.`, and then that function's arguments
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from fx_fuser.definition.sizes import Sizes
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.build import require
-from fx_fuser.ir.graph import postorder
 from fx_fuser.ir.index import Index, Shape
-from fx_fuser.ir.nodes import Cast, Concat, Elementwise, Input, Node, Reindex, Where, axes_of
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.nodes import Cast, Concat, Elementwise, Input, Node, Reindex, Where, axes_of
+from fx_fuser.ir.traversal import postorder
 
 Order = tuple[int, ...]  # axes, outermost in memory first
 

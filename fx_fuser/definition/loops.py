@@ -11,7 +11,7 @@ from typing import Any
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
-from fx_fuser.plan.part import extent
+from fx_fuser.ir.loop.part import extent
 from fx_fuser.schedule import default_schedule
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling

@@ -10,7 +10,7 @@ from typing import Any
 
 from fx_fuser import third_party
 from fx_fuser.errors import FuserError
-from fx_fuser.runtime.script import FORMAT, FORMAT_LINE
+from fx_fuser.script.text import FORMAT, FORMAT_LINE
 
 _STOOD_IN_FOR = ("nvfuser", "nvfuser_direct")
 

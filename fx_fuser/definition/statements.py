@@ -8,13 +8,13 @@ from fx_fuser.definition.handles import Handle
 from fx_fuser.definition.ops import OPERATIONS
 from fx_fuser.definition.sizes import Sizes
 from fx_fuser.definition.trace import Trace
-from fx_fuser.ir.build import IllFormed
-from fx_fuser.ir.graph import postorder
-from fx_fuser.ir.nodes import Input
-from fx_fuser.ir.value import Value
-from fx_fuser.ir.verifier import verify
+from fx_fuser.ir.tensor.build import IllFormed
+from fx_fuser.ir.tensor.nodes import Input
+from fx_fuser.ir.tensor.value import Value
+from fx_fuser.ir.tensor.verifier import verify
+from fx_fuser.ir.traversal import postorder
 from fx_fuser.runtime.arguments import ArgumentError
-from fx_fuser.runtime.script import call_text
+from fx_fuser.script.text import call_text
 
 
 @dataclass(frozen=True, slots=True, eq=False)

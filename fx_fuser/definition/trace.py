@@ -11,14 +11,14 @@ import torch
 
 from fx_fuser.definition.layouts import Order, natural_order, symbolic_strides
 from fx_fuser.definition.sizes import Sizes
-from fx_fuser.ir import build
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import dtype_name, is_narrow_float
-from fx_fuser.ir.graph import postorder
 from fx_fuser.ir.index import Index, Shape, Symbol
 from fx_fuser.ir.layout import contiguous_strides, dense_strides
-from fx_fuser.ir.nodes import Constant, Fusion, Input, Node, Output, Reindex, axes_of
-from fx_fuser.ir.value import Value
+from fx_fuser.ir.tensor import build
+from fx_fuser.ir.tensor.nodes import Constant, Fusion, Input, Node, Output, Reindex, axes_of
+from fx_fuser.ir.tensor.value import Value
+from fx_fuser.ir.traversal import postorder
 from fx_fuser.runtime.arguments import ArgumentError
 
 

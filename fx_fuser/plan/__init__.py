@@ -3,14 +3,14 @@
 from collections.abc import Collection
 
 from fx_fuser.ir.facts import Facts
-from fx_fuser.ir.nodes import Fusion
-from fx_fuser.plan.closed_form import sum_one_hot
+from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.tensor.nodes import Fusion
 from fx_fuser.plan.dataflow import Dataflow
 from fx_fuser.plan.domain import Axes, refine, simplify, unroll_repeats
 from fx_fuser.plan.inplace import without_idle_stores, write_in_place
 from fx_fuser.plan.merge import Accepts, merge
-from fx_fuser.plan.nests import Nests
-from fx_fuser.plan.part import Part
+from fx_fuser.plan.rewrites.one_hot import sum_one_hot
+from fx_fuser.plan.seed import Nests
 
 
 def plan(fusion: Fusion, facts: Facts, accepts: Accepts, misaligned: Collection[int] = ()) -> list[list[Part]]:

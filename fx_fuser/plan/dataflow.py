@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from fx_fuser.ir.graph import postorder
-from fx_fuser.plan.part import Part
-from fx_fuser.plan.scalars import Buffer
+from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.loop.scalars import Buffer
+from fx_fuser.ir.traversal import postorder
 
 
 class Dataflow:

@@ -8,9 +8,9 @@ from itertools import count, permutations
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Binary, Index, Shape, Symbol
-from fx_fuser.plan.order import memory_order, steps
-from fx_fuser.plan.part import Part, extent
-from fx_fuser.plan.scalars import Accumulate, Indexed, Load, Rewriter, Test
+from fx_fuser.ir.loop.part import Part, extent
+from fx_fuser.ir.loop.scalars import Accumulate, Indexed, Load, Rewriter, Test
+from fx_fuser.plan.access import memory_order, steps
 from fx_fuser.plan.storage import SMALL_REDUCTION
 from fx_fuser.target import VECTOR_BYTES
 

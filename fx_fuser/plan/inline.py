@@ -7,12 +7,12 @@ from itertools import product
 import torch
 
 from fx_fuser.ir import index as ix
-from fx_fuser.ir import nodes
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.layout import flatten
-from fx_fuser.ir.nodes import Node, axes_of
-from fx_fuser.plan import scalars as sc
-from fx_fuser.plan.scalars import TRUE, Buffer, Scalar
+from fx_fuser.ir.loop import scalars as sc
+from fx_fuser.ir.loop.scalars import TRUE, Buffer, Scalar
+from fx_fuser.ir.tensor import nodes
+from fx_fuser.ir.tensor.nodes import Node, axes_of
 
 _Request = tuple[Node, Shape, Scalar]  # a node, an index, and the condition under which that index is valid
 _Steps = Generator[_Request, Scalar, Scalar]

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from fx_fuser.plan import scalars as sc
+from fx_fuser.ir.loop import scalars as sc
+from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.loop.scalars import Buffer, Load, Scalar, Store
 from fx_fuser.plan.dataflow import Dataflow
-from fx_fuser.plan.part import Part
-from fx_fuser.plan.scalars import Buffer, Load, Scalar, Store
 
 
 def write_in_place(flow: Dataflow, write_backs: Sequence[Part]) -> None:

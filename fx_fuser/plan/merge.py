@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterable
 from heapq import nlargest
 
 from fx_fuser.ir import index as ix
+from fx_fuser.ir.loop.part import Part, address_axes, extent
+from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Checked, Load, within_pass
 from fx_fuser.plan.dataflow import Dataflow
 from fx_fuser.plan.domain import Axes, simplify
-from fx_fuser.plan.part import Part, address_axes, extent
-from fx_fuser.plan.scalars import Accumulate, Buffer, Checked, Load, within_pass
 from fx_fuser.plan.unify import unify
 
 _MAX_SCALARS = 300

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.build import MAX_REPETITION, repetition
 from fx_fuser.ir.facts import Facts
-from fx_fuser.ir.nodes import (
+from fx_fuser.ir.tensor.build import MAX_REPETITION, repetition
+from fx_fuser.ir.tensor.nodes import (
     Concat,
     Constant,
     Elementwise,

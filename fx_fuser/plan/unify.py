@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.layout import flatten
+from fx_fuser.ir.loop.part import Part, extent
+from fx_fuser.ir.loop.scalars import Access, Buffer, Load, Scalar
 from fx_fuser.plan.domain import Axes
-from fx_fuser.plan.part import Part, extent
-from fx_fuser.plan.scalars import Access, Buffer, Load, Scalar
 
 
 def unify(first: Part, second: Part, axes: Axes) -> Part | None:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import fx
 
-from fx_fuser.internals import tree_leaves
-from fx_fuser.passes.aliases import is_alias, is_unpacking, readers, written_by
-from fx_fuser.passes.library import is_library_call
-from fx_fuser.pipeline import FusedGraph, FusedSegment, op_name
-from fx_fuser.plan.scalars import Buffer
+from fx_fuser.compat.internals import tree_leaves
+from fx_fuser.frontend.graph import FusedGraph, FusedSegment, op_name
+from fx_fuser.ir.loop.scalars import Buffer
+from fx_fuser.passes.graph.aliases import is_alias, is_unpacking, readers, written_by
+from fx_fuser.passes.joint.library import is_library_call
 from fx_fuser.report.launches import Served, bytes_moved, cuts_within, origins
 from fx_fuser.report.lines import source_lines
 from fx_fuser.report.steps import Fallback, KernelLaunch, LibraryCall, Step

@@ -8,14 +8,14 @@ from typing import Any
 from torch import fx
 
 from fx_fuser.codegen.assemble import Launch
+from fx_fuser.compile.variants import Variant, own_sizes
+from fx_fuser.frontend.graph import FusedSegment
 from fx_fuser.ir.facts import Facts
-from fx_fuser.ir.specialize import specialize
-from fx_fuser.pipeline import FusedSegment
-from fx_fuser.plan.order import traffic
-from fx_fuser.plan.part import Part
-from fx_fuser.plan.scalars import Buffer, Store
+from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.loop.scalars import Buffer, Store
+from fx_fuser.ir.tensor.specialize import specialize
+from fx_fuser.plan.access import traffic
 from fx_fuser.runtime.arguments import misaligned_inputs, read_size
-from fx_fuser.runtime.variants import Variant, own_sizes
 
 
 @dataclass(frozen=True, slots=True)

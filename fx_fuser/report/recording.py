@@ -14,9 +14,9 @@ from torch import fx
 from torch.autograd.graph import GradientEdge
 
 from fx_fuser.backend import compile_module
-from fx_fuser.internals import autograd_number, next_autograd_number, tree_leaves
+from fx_fuser.compat.internals import autograd_number, next_autograd_number, tree_leaves
+from fx_fuser.frontend.graph import FusedGraph, FusedSegment
 from fx_fuser.options import Options
-from fx_fuser.pipeline import FusedGraph, FusedSegment
 from fx_fuser.report.describe import describe
 from fx_fuser.report.isolation import compiled_aside, graph_break_of
 from fx_fuser.report.launches import Served, served

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import torch
 
+from fx_fuser.compat.internals import is_zero_tensor
 from fx_fuser.errors import FuserError
-from fx_fuser.internals import is_zero_tensor
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import dtype_name
 from fx_fuser.ir.index import Index, Symbol
-from fx_fuser.ir.nodes import Fusion, Input
+from fx_fuser.ir.tensor.nodes import Fusion, Input
 from fx_fuser.target import VECTOR_BYTES
 
 # An argument's position, and the axis whose size or stride gives the value if the argument is a tensor.

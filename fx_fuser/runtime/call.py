@@ -9,14 +9,14 @@ import torch
 
 from fx_fuser import toolchain
 from fx_fuser.codegen.parameters import Divisor, Size, Source
+from fx_fuser.compile.variants import Variant
 from fx_fuser.errors import FuserError
 from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.index import Index
-from fx_fuser.ir.nodes import Fusion, Input
-from fx_fuser.plan.scalars import Argument, Buffer
+from fx_fuser.ir.loop.scalars import Argument, Buffer
+from fx_fuser.ir.tensor.nodes import Fusion, Input
 from fx_fuser.runtime.arguments import argument_count, is_lazy, size_sources, tensor_inputs
 from fx_fuser.runtime.devices import Device, Launcher, Runner
-from fx_fuser.runtime.variants import Variant
 from fx_fuser.target import VECTOR_BYTES
 
 _POOLED_BYTES = 2 << 20

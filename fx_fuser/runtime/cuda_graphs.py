@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch._guards import CompileContext, TracingContext
 
-from fx_fuser.internals import is_mutating, tree_leaves
+from fx_fuser.compat.internals import is_mutating, tree_leaves
 from fx_fuser.target import VECTOR_BYTES
 
 aten = torch.ops.aten

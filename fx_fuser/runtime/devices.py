@@ -9,8 +9,8 @@ import torch
 
 from fx_fuser import emulator, toolchain
 from fx_fuser.codegen.kernel import Kernel
-from fx_fuser.internals import cuda_functions
-from fx_fuser.ir.nodes import Fusion
+from fx_fuser.compat.internals import cuda_functions
+from fx_fuser.ir.tensor.nodes import Fusion
 from fx_fuser.target import Target
 from fx_fuser.toolchain import CompilerName
 
@@ -40,8 +40,8 @@ class Gpu:
         card = torch.cuda.get_device_properties(device)
         self.target = Target(
             arch=10 * card.major + card.minor,
-            processors=card.multi_processor_count,
-            threads_per_processor=card.max_threads_per_multi_processor,
+            sm_count=card.multi_processor_count,
+            threads_per_sm=card.max_threads_per_multi_processor,
             shared_bytes=card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             l2_bytes=card.L2_cache_size,
         )

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
-from fx_fuser.plan.part import Part, extent
-from fx_fuser.schedule import inner_outer, normalization, pointwise, reduction, scan, transpose
+from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.schedule.passes import suited, with_online_softmax
 from fx_fuser.schedule.problem import Problem
+from fx_fuser.schedule.resources import shared_bytes
 from fx_fuser.schedule.schedule import Schedule
-from fx_fuser.schedule.shared import shared_bytes
+from fx_fuser.schedule.schedulers import inner_outer, normalization, pointwise, reduction, scan, transpose
 
 Scheduler = Callable[[Problem], Iterator[Schedule]]
 
@@ -48,7 +48,7 @@ def accepts(problem: Problem) -> bool:
     block_bytes = facts.estimate(extent(part.axes), 1 << 24) * problem.loaded_bytes // blocks
     if len(part.reduced) == 1 and reduction.short_inner_run(problem):
         return False
-    return blocks >= problem.target.processors // 2 or block_bytes <= _BLOCK_BYTES_PER_LAUNCH
+    return blocks >= problem.target.sm_count // 2 or block_bytes <= _BLOCK_BYTES_PER_LAUNCH
 
 
 def _schedulers(part: Part) -> tuple[Scheduler, ...]:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 
 from fx_fuser.ir.dtypes import compute_dtype
-from fx_fuser.ir.graph import postorder
 from fx_fuser.ir.index import Symbol
+from fx_fuser.ir.loop import scalars as sc
+from fx_fuser.ir.loop.part import Part, extent
+from fx_fuser.ir.loop.scalars import Accumulate, Scalar
 from fx_fuser.ir.reducers import MAX, SOFTMAX, SUM, WELFORD
-from fx_fuser.plan import scalars as sc
-from fx_fuser.plan.part import Part, extent
-from fx_fuser.plan.scalars import Accumulate, Scalar
+from fx_fuser.ir.traversal import postorder
 from fx_fuser.schedule.schedule import Schedule
 
 

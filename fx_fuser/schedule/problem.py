@@ -7,9 +7,9 @@ from functools import cached_property
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Symbol
-from fx_fuser.plan.order import memory_order, steps, traffic
-from fx_fuser.plan.part import Part, address_axes, extent
-from fx_fuser.plan.scalars import Access, Load, Store
+from fx_fuser.ir.loop.part import Part, address_axes, extent
+from fx_fuser.ir.loop.scalars import Access, Load, Store
+from fx_fuser.plan.access import memory_order, steps, traffic
 from fx_fuser.schedule.schedule import Tiling, power_of_two_at_most
 from fx_fuser.schedule.tile import Tile, cursors_of
 from fx_fuser.target import VECTOR_BYTES, Target

@@ -5,7 +5,7 @@ from math import prod
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
-from fx_fuser.plan.part import extent
+from fx_fuser.ir.loop.part import extent
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.layout import flatten
-from fx_fuser.plan import scalars as sc
-from fx_fuser.plan.part import Part, extent
-from fx_fuser.plan.scalars import Accumulate, Buffer, Scalar
+from fx_fuser.ir.loop import scalars as sc
+from fx_fuser.ir.loop.part import Part, extent
+from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Scalar
 from fx_fuser.schedule.schedule import Schedule, Tiling
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Binary, Index, Symbol
 from fx_fuser.ir.layout import unflatten
-from fx_fuser.plan.part import Part, extent
-from fx_fuser.plan.scalars import Access, Accumulate, Buffer, Indexed, Load, Prefix, Scalar, Store, Test, coarsen
+from fx_fuser.ir.loop.part import Part, extent
+from fx_fuser.ir.loop.scalars import Access, Accumulate, Buffer, Indexed, Load, Prefix, Scalar, Store, Test, coarsen
 from fx_fuser.schedule.schedule import Tiling
 from fx_fuser.target import VECTOR_BYTES
 

@@ -4,11 +4,11 @@ from fx_fuser.errors import FuserError
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index, Symbol
-from fx_fuser.plan.part import Part
-from fx_fuser.plan.scalars import Accumulate, reachable, within_pass
+from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.loop.scalars import Accumulate, reachable, within_pass
 from fx_fuser.schedule.passes import row_axes, suited
+from fx_fuser.schedule.resources import shared_bytes, stages, team_slots, walks_again
 from fx_fuser.schedule.schedule import Schedule, Tiling
-from fx_fuser.schedule.shared import shared_bytes, stages, team_slots, walks_again
 from fx_fuser.schedule.split import unfinished
 from fx_fuser.target import WARP, Target
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fx_fuser.internals import HigherOrderOperator, is_traceable_wrapper_subclass, is_zero_tensor
-from fx_fuser.ir.build import IllFormed, require
+from fx_fuser.compat.internals import HigherOrderOperator, is_traceable_wrapper_subclass, is_zero_tensor
 from fx_fuser.ir.dtypes import C_NAMES, dtype_name
 from fx_fuser.ir.layout import overlaps
-from fx_fuser.ir.nodes import Node, Scatter
 from fx_fuser.ir.reducers import PROD, SUM
+from fx_fuser.ir.tensor.build import IllFormed, require
+from fx_fuser.ir.tensor.nodes import Node, Scatter
 from fx_fuser.passes.convert.registry import aten, has_rule, is_view
 from fx_fuser.passes.convert.sizes import SizeTranslator, expression, find_sources, measured_nodes
 from fx_fuser.passes.convert.translator import Conversion, Translator, fixed_offset

@@ -6,11 +6,11 @@ from typing import TypeAlias
 import torch
 
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.build import IllFormed
-from fx_fuser.ir.compound import Standing, promote
 from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.ir.index import Index
-from fx_fuser.ir.value import Number, Term, Value, lift
+from fx_fuser.ir.tensor.build import IllFormed
+from fx_fuser.ir.tensor.compound import Standing, promote
+from fx_fuser.ir.tensor.value import Number, Term, Value, lift
 from fx_fuser.passes.convert.registry import Operand
 
 Scalar: TypeAlias = Value | Number

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
-from fx_fuser.internals import OpOverload, OpOverloadPacket, has_own_kernel, is_mutating
+from fx_fuser.compat.internals import OpOverload, OpOverloadPacket, has_own_kernel, is_mutating
 from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
 from fx_fuser.ir.index import Index, Shape
-from fx_fuser.ir.value import Value
+from fx_fuser.ir.tensor.value import Value
 
 aten = torch.ops.aten
 prims = torch.ops.prims

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.build import IllFormed
 from fx_fuser.ir.index import Index, Shape, Symbol
+from fx_fuser.ir.tensor.build import IllFormed
 
 aten = torch.ops.aten
 

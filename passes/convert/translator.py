@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from fx_fuser.internals import OpOverload, schema_of
-from fx_fuser.ir import build
+from fx_fuser.compat.internals import OpOverload, schema_of
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.build import require
-from fx_fuser.ir.graph import postorder
 from fx_fuser.ir.index import Index, Symbol
-from fx_fuser.ir.nodes import Constant, Fusion, Input, Iota, Node, Output, Reindex
-from fx_fuser.ir.value import lift
+from fx_fuser.ir.tensor import build
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.nodes import Constant, Fusion, Input, Iota, Node, Output, Reindex
+from fx_fuser.ir.tensor.value import lift
+from fx_fuser.ir.traversal import postorder
 from fx_fuser.passes.convert.registry import RULES, Call, Operand, Result, aten, is_view
 from fx_fuser.passes.convert.sizes import SizeTranslator
 from fx_fuser.passes.decompose import is_inside_compound
-from fx_fuser.passes.schemas import named_arguments
+from fx_fuser.passes.graph.schemas import named_arguments
 
 _DESCRIBES_RESULT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 _NUMBER_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}

@@ -68,8 +68,8 @@ def record():
         cases[name] = {"words": generator.get_offset() - OFFSET, "digest": digest(result), "samples": samples(result)}
     return {
         "card": card.name,
-        "processors": card.multi_processor_count,
-        "threads_per_processor": card.max_threads_per_multi_processor,
+        "sm_count": card.multi_processor_count,
+        "threads_per_sm": card.max_threads_per_multi_processor,
         "torch": torch.__version__,
         "cases": cases,
     }

@@ -8,7 +8,7 @@ from fx_fuser import DataType, FusionDefinition
 from fx_fuser.definition.errors import DefinitionError, MissingFeature
 from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.runtime.arguments import ArgumentError
-from tests.definition.defining import define, execute, run
+from tests.support.defining import define, execute, run
 
 
 def scaled_sum(fd, x, y):

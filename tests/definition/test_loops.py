@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fx_fuser.schedule.validate import ScheduleError
-from tests.definition.defining import define
+from tests.support.defining import define
 
 
 def add_the_total_back(fd, vector, matrix):

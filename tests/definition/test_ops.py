@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fx_fuser import DataType, FusionDefinition
-from tests.definition.defining import define, execute, run
+from tests.support.defining import define, execute, run
 
 Half, Int, Int32 = DataType.Half, DataType.Int, DataType.Int32
 

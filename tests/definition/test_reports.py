@@ -8,7 +8,7 @@ import torch
 
 from fx_fuser import DataType
 from fx_fuser.definition.errors import DefinitionError
-from tests.definition.defining import define, run
+from tests.support.defining import define, run
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "definition"
 BFloat16, Float = DataType.BFloat16, DataType.Float

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 
 from fx_fuser import cli
+from fx_fuser.compile import segment
+from fx_fuser.compile.failures import save_reproducer
 from fx_fuser.definition.scripts import run_script
-from fx_fuser.ir.evaluator import evaluate
-from fx_fuser.runtime import segment
-from fx_fuser.runtime.failures import save_reproducer
-from fx_fuser.runtime.reproducer import as_definition
-from tests.definition.defining import define, read_back
+from fx_fuser.ir.tensor.evaluator import evaluate
+from fx_fuser.script.reproducer import as_definition
+from tests.support.defining import define, read_back
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "reproducer_format_1.txt"
 

@@ -15,13 +15,13 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fx_fuser import pipeline
+from fx_fuser.compile.segment import CompiledSegment, prepare
+from fx_fuser.frontend import graph as pipeline
 from fx_fuser.options import Options
-from fx_fuser.passes.aliases import written_by
 from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.decompose import decompositions
+from fx_fuser.passes.graph.aliases import written_by
 from fx_fuser.runtime import arguments as args
-from fx_fuser.runtime.segment import CompiledSegment, prepare
 from fx_fuser.target import VECTOR_BYTES
 from tests.fuzz import compare
 from tests.fuzz.compare import Mismatch, Outcome

@@ -11,9 +11,9 @@ from fx_fuser.target import WARP
 # With so few processors, a small tensor gets the schedule of a large one.
 TARGETS = {
     "own": {},
-    "tiny": {"processors": 1, "threads_per_processor": 1024, "l2_bytes": 1 << 10},
-    "small": {"processors": 4, "l2_bytes": 16 << 10},
-    "sm_80": {"arch": 80, "processors": 2, "shared_bytes": 48 << 10, "l2_bytes": 4 << 10},
+    "tiny": {"sm_count": 1, "threads_per_sm": 1024, "l2_bytes": 1 << 10},
+    "small": {"sm_count": 4, "l2_bytes": 16 << 10},
+    "sm_80": {"arch": 80, "sm_count": 2, "shared_bytes": 48 << 10, "l2_bytes": 4 << 10},
 }
 _ATTEMPTS = 300
 _MAX_POINTS = 32  # in one thread's tile, which sets the time to build

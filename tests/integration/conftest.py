@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.integration.watching import Watch
+from tests.support.watching import Watch
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.integration.watching import needs_gpu
+from tests.support.watching import needs_gpu
 
 
 def each(names, arity):

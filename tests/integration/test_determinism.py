@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.integration.watching import assert_close
+from tests.support.watching import assert_close
 
 SCATTERS = {
     "index_copy": lambda x, index, values: x.index_copy_(1, index[0, :, 0], values),

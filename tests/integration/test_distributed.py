@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.integration.watching import run_python
+from tests.support.watching import run_python
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")

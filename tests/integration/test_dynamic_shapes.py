@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from tests.integration.watching import assert_close, assert_like_eager, needs_gpu
+from tests.support.watching import assert_close, assert_like_eager, needs_gpu
 
 
 def normalize(x, gain):

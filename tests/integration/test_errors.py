@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fx_fuser.runtime import segment
-from tests.integration.watching import assert_close, run_python
+from fx_fuser.compile import segment
+from tests.support.watching import assert_close, run_python
 
 INDEXING = {
     "index": lambda x, index: x[index] + 1,

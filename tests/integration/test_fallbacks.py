@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.integration.watching import assert_close, assert_like_eager
+from tests.support.watching import assert_close, assert_like_eager
 
 
 @torch.library.custom_op("fx_fuser_tests::triple", mutates_args=())

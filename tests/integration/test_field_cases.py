@@ -1,7 +1,7 @@
 import pytest
 
 from tests.integration.field_cases import CASES
-from tests.integration.watching import assert_like_eager
+from tests.support.watching import assert_like_eager
 
 
 @pytest.mark.parametrize("dynamic", [None, True], ids=["static", "dynamic"])

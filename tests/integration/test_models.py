@@ -8,9 +8,9 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
-from fx_fuser.plan.part import extent
+from fx_fuser.ir.loop.part import extent
 from tests.integration import models
-from tests.integration.watching import assert_close, needs_gpu
+from tests.support.watching import assert_close, needs_gpu
 
 # The ops that each model leaves to ATen, apart from library calls.
 FALLBACKS = {

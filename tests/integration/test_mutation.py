@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.integration.watching import assert_close, assert_like_eager
+from tests.support.watching import assert_close, assert_like_eager
 
 OPTIMIZERS = {
     "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=0.01, foreach=True),

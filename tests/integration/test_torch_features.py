@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.integration.watching import assert_close, assert_like_eager, needs_gpu, observe
+from tests.support.watching import assert_close, assert_like_eager, needs_gpu, observe
 
 
 def centred(x):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from tests.integration.watching import Watch, assert_close
+from tests.support.watching import Watch, assert_close
 
 WIDTH = 512  # a weight then fills a bucket of 1 MiB
 

@@ -7,12 +7,12 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fx_fuser.passes.library import is_library_call
-from tests.integration.watching import Watch, tensors
+from fx_fuser.passes.joint.library import is_library_call
 from tests.opinfo import judge
 from tests.opinfo.exclusions import NOT_COMPARED, NOT_RUN
 from tests.opinfo.outcome import Outcome
 from tests.opinfo.samples import ENTRIES, draw, summary
+from tests.support.watching import Watch, tensors
 
 
 def check(name, settings):

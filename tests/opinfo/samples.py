@@ -8,7 +8,7 @@ import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from tests.integration.watching import tensors
+from tests.support.watching import tensors
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 MAX_ELEMENTS = 20_000

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from tests.integration.watching import run_python
 from tests.opinfo.judge import difference_in_kind, difference_in_value
+from tests.support.watching import run_python
 
 _SLICE = 6
 

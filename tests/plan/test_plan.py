@@ -3,10 +3,10 @@
 import torch
 import torch.nn.functional as F
 
-from fx_fuser.plan import scalars as sc
+from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.target import Target
-from tests import programs
-from tests.compiling import bodies_of, program_of, tensor
+from tests.support import programs
+from tests.support.compiling import bodies_of, program_of, tensor
 
 
 def parts_of(fn, *args):

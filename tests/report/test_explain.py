@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
 
 import fx_fuser
-from fx_fuser.runtime import segment
+from fx_fuser.compile import segment
 
 
 def scaled_relu(x):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from fx_fuser.compile.segment import CompiledSegment
 from fx_fuser.definition import FusionDefinition
 from fx_fuser.options import Options
 from fx_fuser.runtime.arguments import ArgumentError
-from fx_fuser.runtime.segment import CompiledSegment
-from tests.compiling import program_of
+from tests.support.compiling import program_of
 
 
 def doubling(example):

@@ -3,9 +3,9 @@ import re
 
 import torch
 
+from fx_fuser.compile.variants import Variant
 from fx_fuser.runtime.call import call_source, divisor_fields
-from fx_fuser.runtime.variants import Variant
-from tests.compiling import program_of, tensor
+from tests.support.compiling import program_of, tensor
 
 
 def test_a_divisors_multiplier_is_exact_up_to_the_largest_index():

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from fx_fuser.backend import backend
-from fx_fuser.passes.counters import move_counters
+from fx_fuser.passes.host.device_ints import move_counters
 from fx_fuser.runtime import cuda_graphs
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")

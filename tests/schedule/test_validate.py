@@ -4,18 +4,18 @@ import pytest
 import torch
 
 from fx_fuser.codegen.lower import lower
-from fx_fuser.ir import build, views
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.layout import contiguous_strides
-from fx_fuser.ir.nodes import Fusion, Output
 from fx_fuser.ir.reducers import MAX, SUM
+from fx_fuser.ir.tensor import build, views
+from fx_fuser.ir.tensor.nodes import Fusion, Output
 from fx_fuser.plan import plan
 from fx_fuser.schedule import proposals
 from fx_fuser.schedule.passes import suited
 from fx_fuser.schedule.problem import Problem
+from fx_fuser.schedule.resources import shared_bytes
 from fx_fuser.schedule.schedule import Schedule, Tiling
-from fx_fuser.schedule.shared import shared_bytes
 from fx_fuser.schedule.validate import ScheduleError, validate
 from fx_fuser.target import Target
 
@@ -50,7 +50,7 @@ def schedule_of(part, shape, *tilings, **flags):
     return Schedule("by hand", tuple(Tiling((axes[size],), **fields) for size, fields in pairs), **flags)
 
 
-@pytest.mark.parametrize("target", [Target(), Target(arch=80, processors=2, shared_bytes=48 << 10)])
+@pytest.mark.parametrize("target", [Target(), Target(arch=80, sm_count=2, shared_bytes=48 << 10)])
 @pytest.mark.parametrize("shape", [(17, 19), (4096, 1001), (40, 4096), (20, 50257), (100_000, 24)])
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "middle"])
 def test_every_proposal_is_valid(name, shape, target):

@@ -1,7 +1,7 @@
 import re
 import sys
 
-from fx_fuser.doctor import clear_cache, doctor, show_cache
+from fx_fuser.cli.doctor import clear_cache, doctor, show_cache
 from fx_fuser.toolchain import cache, toolkit
 
 

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from fx_fuser.toolchain import jobs
-from tests.integration.watching import run_python
+from tests.support.watching import run_python
 from tests.toolchain.samples import kernel
 
 

@@ -9,11 +9,11 @@ import torch
 from fx_fuser.definition.ops.operands import Tensor, checked_shape, number
 from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Host, Trace
-from fx_fuser.ir.build import require
 from fx_fuser.ir.dtypes import compute_dtype, dtype_name
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.layout import flatten
-from fx_fuser.ir.value import Value, apply, fma, iota, positions, where
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.value import Value, apply, fma, iota, positions, where
 from fx_fuser.runtime.random import reserve_random
 
 _WORDS = 4  # in one block of a Philox stream, which is what one step of the offset is worth

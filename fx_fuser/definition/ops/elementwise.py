@@ -13,12 +13,12 @@ from fx_fuser.definition.layouts import order_of
 from fx_fuser.definition.ops.operands import Operand, Tensor, common_dtype, common_shape
 from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Host, Ordered, Trace
-from fx_fuser.ir import value as values
-from fx_fuser.ir.build import require
 from fx_fuser.ir.dtypes import compute_dtype, dtype_name
-from fx_fuser.ir.nodes import Constant
 from fx_fuser.ir.ops import Kind
-from fx_fuser.ir.value import Value, apply, lift
+from fx_fuser.ir.tensor import value as values
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.nodes import Constant
+from fx_fuser.ir.tensor.value import Value, apply, lift
 
 Formula = Callable[..., Value]
 

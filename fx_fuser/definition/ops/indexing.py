@@ -7,11 +7,11 @@ import torch
 from fx_fuser.definition.ops.operands import Operand, Tensor, axis_of, common_shape, expanded, number
 from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Host, Trace
-from fx_fuser.ir.build import require
 from fx_fuser.ir.index import Shape
-from fx_fuser.ir.nodes import Cast, Constant, Node, Reindex, Where
 from fx_fuser.ir.reducers import SUM
-from fx_fuser.ir.value import Value, apply, gather, positions, resized, scatter, where
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.nodes import Cast, Constant, Node, Reindex, Where
+from fx_fuser.ir.tensor.value import Value, apply, gather, positions, resized, scatter, where
 
 
 def _along(axis: int, index: Value, shape: Shape) -> list[Value]:

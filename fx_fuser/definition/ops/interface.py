@@ -10,9 +10,9 @@ from fx_fuser.definition.layouts import order_of
 from fx_fuser.definition.ops.operands import Operand, Tensor, expanded, number
 from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Host, Ordered, Trace
-from fx_fuser.ir.build import IllFormed, require
-from fx_fuser.ir.nodes import Input, Output
-from fx_fuser.ir.value import Value
+from fx_fuser.ir.tensor.build import IllFormed, require
+from fx_fuser.ir.tensor.nodes import Input, Output
+from fx_fuser.ir.tensor.value import Value
 
 
 @operation("define_tensor")

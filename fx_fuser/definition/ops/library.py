@@ -9,9 +9,9 @@ import torch
 from fx_fuser.definition.ops.operands import Tensor, common_shape, expanded
 from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Host, Trace
-from fx_fuser.ir.build import require
 from fx_fuser.ir.dtypes import compute_dtype, dtype_name
-from fx_fuser.ir.value import Value
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.value import Value
 
 aten = torch.ops.aten
 

@@ -12,14 +12,15 @@ import torch
 from fx_fuser.definition.ops.operands import Dims, Operand, Tensor, checked_shape, common_shape, formula, number, read
 from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Trace
-from fx_fuser.ir import build, reducers
-from fx_fuser.ir import value as values
-from fx_fuser.ir.build import IllFormed, require
+from fx_fuser.ir import reducers
 from fx_fuser.ir.index import Index, Shape
-from fx_fuser.ir.nodes import Input, Output
 from fx_fuser.ir.ops import OPS
 from fx_fuser.ir.reducers import Reducer
-from fx_fuser.ir.value import Value
+from fx_fuser.ir.tensor import build
+from fx_fuser.ir.tensor import value as values
+from fx_fuser.ir.tensor.build import IllFormed, require
+from fx_fuser.ir.tensor.nodes import Input, Output
+from fx_fuser.ir.tensor.value import Value
 
 _REDUCERS = {reducer.name: reducer for reducer in vars(reducers).values() if isinstance(reducer, Reducer)}
 

@@ -11,16 +11,16 @@ from typing import Any, TypeAlias
 import torch
 
 from fx_fuser.definition.trace import Host, Trace
-from fx_fuser.ir import build
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.build import IllFormed, require
-from fx_fuser.ir.compound import Standing, promote
-from fx_fuser.ir.datatype import DataType
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, dtype_name
 from fx_fuser.ir.index import Index, Shape
-from fx_fuser.ir.nodes import Cast, Constant, Elementwise, Input, Iota, Node
 from fx_fuser.ir.ops import Kind
-from fx_fuser.ir.value import Value, lift
+from fx_fuser.ir.tensor import build
+from fx_fuser.ir.tensor.build import IllFormed, require
+from fx_fuser.ir.tensor.compound import Standing, promote
+from fx_fuser.ir.tensor.nodes import Cast, Constant, Elementwise, Input, Iota, Node
+from fx_fuser.ir.tensor.value import Value, lift
+from fx_fuser.script.datatype import DataType
 
 Tensor: TypeAlias = Value
 Operand: TypeAlias = Value  # a tensor, a scalar or a Python number

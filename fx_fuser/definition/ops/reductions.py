@@ -9,11 +9,11 @@ import torch
 from fx_fuser.definition.ops.operands import Dims, Tensor, axes_among, axis_of
 from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Trace
-from fx_fuser.ir import compound
-from fx_fuser.ir.build import require
 from fx_fuser.ir.dtypes import dtype_name
 from fx_fuser.ir.reducers import MAX, MIN, PROD, SUM, WELFORD, Reducer
-from fx_fuser.ir.value import Value, lift
+from fx_fuser.ir.tensor import compound
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.value import Value, lift
 from fx_fuser.plan.storage import SMALL_REDUCTION
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from fx_fuser.definition.ops.operands import read
 from fx_fuser.definition.trace import Trace
-from fx_fuser.ir.build import IllFormed
+from fx_fuser.ir.tensor.build import IllFormed
 
 F = TypeVar("F", bound=Callable[..., Any])
 

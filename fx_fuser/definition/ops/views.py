@@ -18,9 +18,9 @@ from fx_fuser.definition.ops.operands import (
 from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Host, Trace
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.build import require
 from fx_fuser.ir.index import Index, Shape
-from fx_fuser.ir.value import Value, concat, lift, positions, resized, where
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.value import Value, concat, lift, positions, resized, where
 
 
 @operation("ops.size")

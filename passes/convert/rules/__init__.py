@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fx_fuser.internals import is_mutating
+from fx_fuser.compat.internals import is_mutating
 from fx_fuser.passes.convert.registry import RULES
 from fx_fuser.passes.convert.rules import (  # noqa: F401
     activations,

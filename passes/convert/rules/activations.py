@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from fx_fuser.ir.build import require
-from fx_fuser.ir.value import Value, apply, concat, fma, where
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.value import Value, apply, concat, fma, where
 from fx_fuser.passes.convert.operands import axis_of, precise, rounded
 from fx_fuser.passes.convert.registry import Call, Rule, aten, rule
 

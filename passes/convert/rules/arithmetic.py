@@ -2,12 +2,12 @@
 
 import torch
 
-from fx_fuser.internals import dynamo_fma
-from fx_fuser.ir import compound
-from fx_fuser.ir.build import require
-from fx_fuser.ir.compound import inverse
+from fx_fuser.compat.internals import dynamo_fma
 from fx_fuser.ir.dtypes import is_narrow_float
-from fx_fuser.ir.value import Value, apply, fma, lift, where
+from fx_fuser.ir.tensor import compound
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.compound import inverse
+from fx_fuser.ir.tensor.value import Value, apply, fma, lift, where
 from fx_fuser.passes.convert.operands import Scalar, is_host, precise, rounded
 from fx_fuser.passes.convert.registry import Call, aten, rule
 

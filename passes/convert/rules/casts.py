@@ -5,11 +5,11 @@ from functools import reduce
 
 import torch
 
-from fx_fuser.ir import build
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index
-from fx_fuser.ir.nodes import Cast, Constant, Elementwise, Iota, Node
-from fx_fuser.ir.value import Value, apply, iota, positions
+from fx_fuser.ir.tensor import build
+from fx_fuser.ir.tensor.nodes import Cast, Constant, Elementwise, Iota, Node
+from fx_fuser.ir.tensor.value import Value, apply, iota, positions
 from fx_fuser.passes.convert.operands import Scalar
 from fx_fuser.passes.convert.registry import Call, aten, prims, rule
 

@@ -3,7 +3,7 @@
 import torch
 
 from fx_fuser.ir.index import Index
-from fx_fuser.ir.value import Value, fma, lift, positions, where
+from fx_fuser.ir.tensor.value import Value, fma, lift, positions, where
 from fx_fuser.passes.convert.operands import Scalar
 from fx_fuser.passes.convert.registry import Call, aten, prims, rule
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fx_fuser.internals import OpOverload
-from fx_fuser.ir.value import Value
+from fx_fuser.compat.internals import OpOverload
+from fx_fuser.ir.tensor.value import Value
 from fx_fuser.passes.convert.operands import Scalar, precise
 from fx_fuser.passes.convert.registry import RULES, Call, Rule, aten, overloads, rule
 from fx_fuser.passes.convert.rules import arithmetic, reductions

@@ -4,15 +4,26 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from fx_fuser.ir import compound
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.build import require
 from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.layout import contiguous_strides
-from fx_fuser.ir.nodes import Constant, Iota
 from fx_fuser.ir.reducers import MAX, MIN, PROD, SUM, Reducer
-from fx_fuser.ir.value import Value, apply, broadcast_shape, gather, iota, lift, positions, resized, scatter, where
+from fx_fuser.ir.tensor import compound
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.nodes import Constant, Iota
+from fx_fuser.ir.tensor.value import (
+    Value,
+    apply,
+    broadcast_shape,
+    gather,
+    iota,
+    lift,
+    positions,
+    resized,
+    scatter,
+    where,
+)
 from fx_fuser.passes.convert.operands import Scalar, at_least_1d, axis_of, rounded
 from fx_fuser.passes.convert.registry import Call, aten, rule
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from fx_fuser.ir import compound
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.value import Value, apply, fma, lift, where
+from fx_fuser.ir.tensor import compound
+from fx_fuser.ir.tensor.value import Value, apply, fma, lift, where
 from fx_fuser.passes.convert.operands import Scalar, rounded
 from fx_fuser.passes.convert.registry import Call, aten, rule
 from fx_fuser.passes.convert.rules.indexing import checked

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.reducers import SUM
-from fx_fuser.ir.value import Value, concat, iota, lift, positions, resized, where
+from fx_fuser.ir.tensor.value import Value, concat, iota, lift, positions, resized, where
 from fx_fuser.passes.convert.operands import Scalar, axis_of, from_end
 from fx_fuser.passes.convert.registry import Call, aten, rule
 from fx_fuser.passes.convert.rules.views import slice_start

@@ -2,9 +2,9 @@
 
 import torch
 
-from fx_fuser.ir import compound
 from fx_fuser.ir.index import Index
-from fx_fuser.ir.value import Value, gather, lift, positions, resized, where
+from fx_fuser.ir.tensor import compound
+from fx_fuser.ir.tensor.value import Value, gather, lift, positions, resized, where
 from fx_fuser.passes.convert.registry import Call, aten, rule
 from fx_fuser.passes.convert.rules.indexing import along
 from fx_fuser.passes.convert.rules.losses import MEAN, NONE, weighted

@@ -6,12 +6,12 @@ Whatever is the same for a whole row or channel is computed on that small shape,
 import math
 from collections.abc import Sequence
 
-from fx_fuser.ir import compound
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.compound import count, inverse, total
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.reducers import MAX
-from fx_fuser.ir.value import Value, apply, fma, lift, where
+from fx_fuser.ir.tensor import compound
+from fx_fuser.ir.tensor.compound import count, inverse, total
+from fx_fuser.ir.tensor.value import Value, apply, fma, lift, where
 from fx_fuser.passes.convert.operands import Scalar, at_least_1d, axis_of, rounded
 from fx_fuser.passes.convert.registry import Call, aten, rule
 

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from fx_fuser.ir import build, compound
-from fx_fuser.ir.build import require
 from fx_fuser.ir.dtypes import is_narrow_float
 from fx_fuser.ir.ops import OPS
-from fx_fuser.ir.value import Value, apply, lift, where
+from fx_fuser.ir.tensor import build, compound
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.value import Value, apply, lift, where
 from fx_fuser.passes.convert.operands import Scalar, common_dtype, constant, rounded, static
 from fx_fuser.passes.convert.registry import Call, aten, has_rule, overloads, rule
 

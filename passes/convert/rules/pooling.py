@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.build import require
-from fx_fuser.ir.compound import inverse
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.layout import flatten
 from fx_fuser.ir.reducers import MAX, MIN, SUM
-from fx_fuser.ir.value import Value, iota, lift, positions, scatter, where
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.compound import inverse
+from fx_fuser.ir.tensor.value import Value, iota, lift, positions, scatter, where
 from fx_fuser.passes.convert.operands import axis_of, clamp, static
 from fx_fuser.passes.convert.registry import Call, aten, rule
 

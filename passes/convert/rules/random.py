@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from fx_fuser.internals import OpOverload
+from fx_fuser.compat.internals import OpOverload
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.build import represent
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.layout import flatten
-from fx_fuser.ir.value import Value, apply, fma, gather, iota, lift, positions, where
+from fx_fuser.ir.tensor.build import represent
+from fx_fuser.ir.tensor.value import Value, apply, fma, gather, iota, lift, positions, where
 from fx_fuser.passes.convert.registry import Call, rule
 
 _WORD = 0xFFFFFFFF

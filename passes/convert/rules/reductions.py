@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import torch
 
-from fx_fuser.ir import compound
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.reducers import ARGMAX, ARGMIN, MAX, MIN, PROD, SUM, Reducer
-from fx_fuser.ir.value import Value, apply, positions, where
+from fx_fuser.ir.tensor import compound
+from fx_fuser.ir.tensor.value import Value, apply, positions, where
 from fx_fuser.passes.convert.operands import Scalar, at_least_1d, axes_of, axis_of, constant, rounded
 from fx_fuser.passes.convert.registry import Call, aten, rule
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.build import require
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.layout import span
-from fx_fuser.ir.value import Value, iota, scatter
+from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.value import Value, iota, scatter
 from fx_fuser.passes.convert.operands import axis_of, from_end, static
 from fx_fuser.passes.convert.registry import Call, Operand, aten, rule
 

@@ -1,0 +1,131 @@
+"""Variants: a fusion compiled for some of the sizes that it can meet, and the conditions that say which."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fx_fuser.compile.fusion import Chooser, Program, compile_fusion
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.ir.tensor.nodes import Fusion, Node
+from fx_fuser.ir.tensor.specialize import specialize
+from fx_fuser.runtime.arguments import tensor_inputs
+from fx_fuser.target import Target
+
+_SPECIALIZED = 3  # after this many variants, the next serves all sizes
+_MULTIPLES = (8, 4)  # of a width or stride, worth a variant because they keep the vectors
+_MANY_SIZES = 64  # planning a concat is quadratic in its symbols, so more than these start as constants, like widths
+_ROUND_WIDTH = 64  # a multiple of this is likely a model's own, and no sequence length
+
+Forms = Mapping[Symbol, Index]  # each of a fusion's symbols: a constant, or a multiple of one of a program's own
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    program: Program
+    seen: Mapping[Symbol, int]  # the sizes that it was scheduled for
+    sizes: Forms
+    conditions: tuple[Index, ...]  # on the program's symbols: each must be at least zero
+    misaligned: frozenset[int]  # the inputs that it reads without vectors; it serves calls that misalign some of them
+    needs_all_misaligned: bool = False
+    empty: frozenset[Index] = frozenset()  # the fusion's extents that it takes to be zero
+
+    def for_running(self) -> "Variant":
+        """Without the plan behind each kernel, which only a report reads."""
+        launches = tuple(replace(launch, bodies=()) for launch in self.program.launches)
+        return replace(self, program=replace(self.program, launches=launches))
+
+    def serves(self, sizes: Mapping[Symbol, int], misaligned: frozenset[int]) -> bool:
+        own = own_sizes(self.sizes, sizes)
+        matches = all(ix.evaluate(form, own) == sizes[symbol] for symbol, form in self.sizes.items())
+        has_some = bool(misaligned) and misaligned < self.misaligned
+        fits = misaligned == self.misaligned or (has_some and not self.needs_all_misaligned)
+        return matches and fits and all(ix.evaluate(c, own) >= 0 for c in self.conditions)
+
+
+def compile_variant(
+    fusion: Fusion,
+    labels: Mapping[Node, str],
+    sizes: Mapping[Symbol, int],
+    misaligned: frozenset[int],
+    earlier: Sequence[Variant],
+    target: Target,
+    choose: Chooser,
+) -> Variant:
+    def narrowed_to(forms: Forms, own: Mapping[Symbol, int], misaligned: frozenset[int], general: bool) -> Variant:
+        facts = Facts(own, general)
+        empty = frozenset(x for x in _extents(fusion) if not facts.at_most(1, ix.substitute(x, forms)))
+        narrowed, renamed = specialize(fusion, forms, empty) if forms else (fusion, {node: node for node in labels})
+        new_labels = {renamed[node]: label for node, label in labels.items() if node in renamed}
+        program = compile_fusion(narrowed, target, facts, new_labels, misaligned, choose)
+        positive = [symbol.expr - 1 for symbol in own]
+        return Variant(program, dict(sizes), forms, (*positive, *facts.conditions), misaligned, empty=empty)
+
+    if not torch.are_deterministic_algorithms_enabled():
+        general = len(earlier) >= _SPECIALIZED
+        forms = _forms_after(earlier, fusion, sizes, general)
+        loose = misaligned.union(*(variant.misaligned for variant in earlier)) if misaligned else misaligned
+        return narrowed_to(forms, own_sizes(forms, sizes), loose, general)
+
+    # The kernel must not depend on which sizes came first. A size stands for all up to the next power of two.
+    widths = _widths(fusion)
+    forms = {s: size if s in widths and size % _ROUND_WIDTH == 0 else _varying(s, size) for s, size in sizes.items()}
+    tops = {own: 1 << (size - 1).bit_length() for own, size in own_sizes(forms, sizes).items()}
+    within = [end for own, top in tops.items() for end in (top - own.expr, own.expr - top // 2 - 1)]
+    within += [forms[s] % _ROUND_WIDTH - 1 for s in sizes if s in widths and not isinstance(forms[s], int)]
+    at_top = {symbol: ix.evaluate(form, tops) for symbol, form in forms.items()}
+    if all((ix.evaluate(x, at_top) > 0) == (ix.evaluate(x, sizes) > 0) for x in _extents(fusion)):
+        variant = narrowed_to(forms, tops, misaligned, general=False)
+        variant = replace(variant, conditions=(*variant.conditions, *within), needs_all_misaligned=True)
+        if variant.serves(sizes, misaligned):
+            return variant
+    return replace(narrowed_to(sizes, {}, misaligned, general=False), needs_all_misaligned=True)
+
+
+def _forms_after(earlier: Sequence[Variant], fusion: Fusion, sizes: Mapping[Symbol, int], general: bool) -> Forms:
+    """Widths start as constants, and become arguments once they are seen to vary. Other sizes are arguments."""
+    widths, strides = _widths(fusion), _stride_symbols(fusion)
+    forms: dict[Symbol, Index] = {}
+    for symbol, value in sizes.items():
+        values = [value, *(variant.seen[symbol] for variant in earlier)]
+        if (symbol in widths or len(sizes) > _MANY_SIZES) and len(set(values)) == 1:
+            forms[symbol] = value
+        else:
+            # A general variant keeps a factor only if every size so far has had it.
+            judged = values if general else [value]
+            wanted = _MULTIPLES if symbol in widths | strides else ()
+            factor = next((m for m in wanted if all(seen % m == 0 for seen in judged)), 1)
+            forms[symbol] = factor * _varying(symbol, value)
+    return forms
+
+
+def _varying(symbol: Symbol, value: int) -> Index:
+    """Any number with the sign of `value`. A program's own symbols are all positive."""
+    return ((value > 0) - (value < 0)) * ix.size_symbol(symbol.name, 1).expr
+
+
+def own_sizes(forms: Forms, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
+    """The values of a program's own symbols, in a call with these sizes."""
+    return {own: sizes[symbol] // ix.terms(form)[0][1] for symbol, form in forms.items() for own in ix.symbols(form)}
+
+
+def _extents(fusion: Fusion) -> list[ix.Expr]:
+    return list(dict.fromkeys(size for node in fusion.nodes for size in node.shape if isinstance(size, ix.Expr)))
+
+
+def _widths(fusion: Fusion) -> set[Symbol]:
+    """The symbols in the extent of a tensor's innermost axis, which decides its vectors and its rows."""
+    layouts = [(node.shape, node.strides or ()) for node in tensor_inputs(fusion)]
+    layouts += [(output.value.shape, output.strides) for output in fusion.outputs]
+    # The only long axis of a tensor is as likely its batch.
+    matrices = [layout for layout in layouts if sum(size != 1 for size in layout[0]) > 1]
+    innermost = (size for layout in matrices for size, stride in zip(*layout, strict=True) if stride == 1)
+    return {symbol for size in innermost for symbol in ix.symbols(size)}
+
+
+def _stride_symbols(fusion: Fusion) -> set[Symbol]:
+    """The symbols that are strides and not sizes."""
+    in_sizes = {symbol for extent in _extents(fusion) for symbol in extent.symbols}
+    return {s for node in tensor_inputs(fusion) for stride in node.strides or () for s in ix.symbols(stride)} - in_sizes

@@ -1,0 +1,88 @@
+"""A part: one iteration domain, and the stores made over it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.ir.loop.scalars import Access, Accumulate, Buffer, Load, Prefix, Rewriter, Scalar, Store, reachable
+from fx_fuser.ir.tensor.nodes import Node
+
+S = TypeVar("S", bound=Scalar)
+
+
+def extent(axes: Iterable[Symbol]) -> Index:
+    return ix.product(axis.stop for axis in axes if axis.stop is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A store is made at each point of the domain or, if it ignores a reduction's axes, once for each result."""
+
+    axes: tuple[Symbol, ...]
+    stores: tuple[Store, ...]
+    origins: tuple[Node, ...] = ()  # the tensor nodes that it computes, to say what it is
+    scatters: bool = False  # it updates a buffer that an earlier part filled
+
+    @cached_property
+    def scalars(self) -> list[Scalar]:
+        return reachable(self.stores)
+
+    def find(self, kind: type[S]) -> list[S]:
+        return [scalar for scalar in self.scalars if isinstance(scalar, kind)]
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return self.find(Access)
+
+    @cached_property
+    def reductions(self) -> list[Accumulate]:
+        return [state for state in self.find(Accumulate) if state.over]
+
+    @cached_property
+    def reduced(self) -> list[frozenset[Symbol]]:
+        """The distinct sets of axes that it reduces over."""
+        return list(dict.fromkeys(state.over for state in self.reductions))
+
+    @cached_property
+    def group(self) -> frozenset[Symbol] | None:
+        """The axes within a group, if it reduces both rows and groups in them, as a norm quantized in blocks does."""
+        return next((over for over in self.reduced if any(over < row for row in self.reduced)), None)
+
+    @cached_property
+    def scanned(self) -> Symbol | None:
+        return next((prefix.axis for prefix in self.find(Prefix)), None)
+
+    @cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(load.buffer for load in self.find(Load)))
+
+    @cached_property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(store.buffer for store in self.stores))
+
+    def covers(self, access: Access) -> bool:
+        """Whether the address moves along every axis, which makes this one of the part's large accesses."""
+        return ix.symbols(access.index).issuperset(self.axes) or (
+            len(access.operands) > 1 and address_axes(access).issuperset(self.axes)
+        )
+
+    def rewrite(self, axes: Iterable[Symbol], indices: Mapping[Symbol, Index]) -> Part:
+        """The same work over new axes, given each old axis in terms of them."""
+        return replace(self, axes=tuple(axes), stores=tuple(map(Rewriter(indices), self.stores)))
+
+    def replacing(self, scalars: Mapping[Scalar, Scalar]) -> Part:
+        return replace(self, stores=tuple(map(Rewriter(replace=scalars), self.stores)))
+
+    def keeping(self, stores: Iterable[Store]) -> Part:
+        return replace(self, stores=tuple(dict.fromkeys(stores)))
+
+
+def address_axes(access: Access) -> frozenset[Symbol]:
+    """The axes along which the address moves, directly or through an index read from data."""
+    direct = ix.symbols(access.index) & access.axes
+    return direct.union(*(lookup.axes for lookup in access.operands[1:]))

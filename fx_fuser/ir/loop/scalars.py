@@ -1,0 +1,311 @@
+"""The loop-level IR: what one point of an iteration domain computes.
+
+A scalar is a tensor node taken at one index. Equal scalars are one object, so a value that two outputs need, or
+that two branches load, is computed once without any pass to see to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+import torch
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.ir.interned import Interned
+from fx_fuser.ir.ops import OPS, Op
+from fx_fuser.ir.reducers import Reducer
+from fx_fuser.ir.tensor.build import represent
+from fx_fuser.ir.traversal import postorder
+
+S = TypeVar("S", bound="Scalar")
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer(Interned):
+    role: Literal["in", "out", "tmp"]
+    number: int
+    dtype: torch.dtype
+    span: Index  # in elements
+    aligned: bool  # to the widest access, and not only to an element
+
+    def __repr__(self) -> str:
+        return f"{self.role}{self.number}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scalar(Interned):
+    dtype: torch.dtype
+    operands: tuple[Scalar, ...]
+
+    if TYPE_CHECKING:
+
+        @property
+        def axes(self) -> frozenset[Symbol]: ...
+
+        @property
+        def stage(self) -> int: ...
+
+    def __post_init__(self) -> None:
+        """Set `axes`, those that the value varies along, and `stage`, how many reductions deep it lies."""
+        axes = frozenset[Symbol]().union(*(operand.axes for operand in self.operands))
+        stage = max((operand.stage for operand in self.operands), default=0)
+        if isinstance(self, Indexed):
+            axes |= {symbol for symbol in ix.symbols(self.index) if type(symbol) is Symbol and symbol.stop is not None}
+        elif isinstance(self, Accumulate) and self.over:
+            axes, stage = axes - self.over, stage + 1
+        elif isinstance(self, Prefix):
+            axes |= {self.axis}
+        self.__dict__.update(axes=axes, stage=stage)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Scalar):
+    value: bool | int | float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Argument(Scalar):
+    """A host scalar."""
+
+    position: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Scalar):
+    op: Op
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Convert(Scalar):
+    bitwise: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Choose(Scalar):
+    """Operands: a condition, and the values for true and for false."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checked(Scalar):
+    """An index read from data, which must lie in `range(extent)`. Operands: its value, and whether it is in use."""
+
+    extent: Index
+
+    @property
+    def symbol(self) -> Lookup:
+        return Lookup("index", 0, self.extent, self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Lookup(Symbol):
+    """How a `Checked` takes part in index arithmetic."""
+
+    source: Checked
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class After(Scalar):
+    """The first operand. The others are checks that must run although no address depends on them."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Accumulate(Scalar):
+    """A reducer's state, once it has taken in every term at every point of the axes `over`."""
+
+    reducer: Reducer
+    over: frozenset[Symbol]
+    merges: bool  # its terms are partial states, not elements
+
+    @property
+    def terms(self) -> list[tuple[Scalar, ...]]:
+        width = len(self.reducer.state) if self.merges else 1 + self.reducer.finds_position
+        return [self.operands[start : start + width] for start in range(0, len(self.operands), width)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Member(Scalar):
+    """A field of an `Accumulate`."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prefix(Scalar):
+    """A reducer's result over the points of `axis` up to this one."""
+
+    reducer: Reducer
+    axis: Symbol
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Indexed(Scalar):
+    """A scalar with an index expression. Its operands end with the `Checked` values that the index uses."""
+
+    index: Index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Position(Indexed):
+    """The index as an int64."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Test(Indexed):
+    """Whether the index is at least zero."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Access(Indexed):
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Access):
+    @property
+    def mask(self) -> Scalar:
+        """Where this is false the address is meaningless, and is not read."""
+        return self.operands[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Store(Access):
+    combine: Reducer | None  # how the value meets what is there, atomically
+
+    @property
+    def value(self) -> Scalar:
+        return self.operands[0]
+
+
+TRUE, FALSE = Const(torch.bool, (), True), Const(torch.bool, (), False)
+
+
+def const(value: bool | int | float, dtype: torch.dtype) -> Scalar:
+    kind = bool if dtype == torch.bool else float if dtype.is_floating_point else int
+    return Const(dtype, (), kind(value))
+
+
+def apply(name: str, *operands: Scalar) -> Scalar:
+    op = OPS[name]
+    if name == "bitwise_and" and operands[0].dtype == torch.bool:
+        if FALSE in operands:
+            return FALSE
+        if TRUE in operands or operands[0] is operands[1]:
+            return operands[operands[0] is TRUE]
+    return Apply(op.result or operands[0].dtype, operands, op)
+
+
+def convert(x: Scalar, dtype: torch.dtype) -> Scalar:
+    if isinstance(x, Const) and dtype.is_floating_point:
+        return const(represent(x.value, dtype), dtype)
+    return x if x.dtype == dtype else Convert(dtype, (x,), False)
+
+
+def choose(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    if condition is TRUE or a is b:
+        return a
+    return b if condition is FALSE else Choose(a.dtype, (condition, a, b))
+
+
+def member(state: Scalar, name: str) -> Scalar:
+    assert isinstance(state, Accumulate)
+    return Member(state.reducer.member_dtype(name, state.dtype), (state,), name)
+
+
+def position(index: Index) -> Scalar:
+    return const(index, torch.int64) if isinstance(index, int) else Position(torch.int64, _lookups(index), index)
+
+
+def test(index: Index) -> Scalar:
+    index = coarsen(index)
+    if ix.at_most(0, index):
+        return TRUE
+    return FALSE if ix.at_most(index, -1) else Test(torch.bool, _lookups(index), index)
+
+
+def coarsen(index: Index) -> Index:
+    """An index of the same sign with fewer symbols, if there is one: `8 * i + j - 64` is negative with `i - 8`."""
+    for factor in sorted({abs(factor) for monomial, factor in ix.terms(index) if monomial} - {1}, reverse=True):
+        coarse = index // factor
+        if isinstance(coarse, int) or (isinstance(index, ix.Expr) and set(coarse.atoms) <= set(index.atoms)):
+            return coarse
+    return index
+
+
+def load(buffer: Buffer, index: Index, mask: Scalar = TRUE) -> Scalar:
+    return const(0, buffer.dtype) if mask is FALSE else Load(buffer.dtype, (mask, *_lookups(index)), index, buffer)
+
+
+def store(buffer: Buffer, index: Index, value: Scalar, combine: Reducer | None = None) -> Store:
+    return Store(buffer.dtype, (value, *_lookups(index)), index, buffer, combine)
+
+
+def _lookups(index: Index) -> tuple[Scalar, ...]:
+    if isinstance(index, int):
+        return ()
+
+    def inside(atom: ix.Atom) -> list[ix.Atom]:
+        sides = () if isinstance(atom, Symbol) else (atom.left, atom.right)
+        return [inner for side in sides if isinstance(side, ix.Expr) for inner in side.atoms]
+
+    return tuple(atom.source for atom in postorder(index.atoms, inside) if isinstance(atom, Lookup))
+
+
+def reachable(roots: Iterable[Scalar]) -> list[Scalar]:
+    return postorder(roots, lambda scalar: scalar.operands)
+
+
+def within_pass(roots: Iterable[Scalar]) -> list[Scalar]:
+    """What `roots` need once the reductions below them are finished."""
+    return postorder(roots, lambda s: () if isinstance(s, Accumulate) and s.over else s.operands)
+
+
+class Rewriter:
+    """Rebuilds scalars with some axes substituted and some scalars replaced, folding what becomes constant."""
+
+    def __init__(self, axes: Mapping[Symbol, Index] | None = None, replace: Mapping[Scalar, Scalar] | None = None):
+        self.indices = dict(axes or {})
+        self.done = dict(replace or {})
+
+    def __call__(self, root: S) -> S:
+        roots: list[Scalar] = [root]
+        for scalar in postorder(roots, lambda scalar: () if scalar in self.done else scalar.operands):
+            if scalar not in self.done:
+                self.done[scalar] = self.rebuild(scalar, [self.done[operand] for operand in scalar.operands])
+        return self.done[root]  # type: ignore[return-value]
+
+    def rebuild(self, scalar: Scalar, operands: Sequence[Scalar]) -> Scalar:
+        dtype, args = scalar.dtype, tuple(operands)
+        index = ix.substitute(scalar.index, self.indices) if isinstance(scalar, Indexed) else 0
+        match scalar:
+            case Apply(op=op):
+                return apply(op.name, *args)
+            case Convert(bitwise=bitwise):
+                return Convert(dtype, args, bitwise)
+            case Choose():
+                return choose(*args)
+            case Checked(extent=extent):
+                checked = Checked(dtype, args, extent)
+                self.indices[scalar.symbol] = checked.symbol.expr
+                return checked
+            case After():
+                return After(dtype, args)
+            case Accumulate(reducer=reducer, over=over, merges=merges):
+                axes = frozenset[Symbol]().union(*(ix.symbols(self.indices.get(axis, axis.expr)) for axis in over))
+                return Accumulate(dtype, args, reducer, frozenset(a for a in axes if a.stop is not None), merges)
+            case Member(name=name):
+                return member(args[0], name)
+            case Prefix(reducer=reducer, axis=axis):
+                (moved,) = ix.symbols(self.indices.get(axis, axis.expr))
+                return Prefix(dtype, args, reducer, moved)
+            case Position():
+                return position(index)
+            case Test():
+                return test(index)
+            case Load(buffer=buffer):
+                return load(buffer, index, args[0])
+            case Store(buffer=buffer, combine=combine):
+                return store(buffer, index, args[0], combine)
+        return scalar

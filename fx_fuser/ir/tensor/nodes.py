@@ -1,0 +1,139 @@
+"""The values of a fusion. Each is a tensor with a shape and a dtype; only inputs and outputs have a layout.
+
+Build them with `fx_fuser.ir.tensor.build`, which checks types and shapes. Equal nodes are one object.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from fx_fuser.ir.index import Index, Shape, Symbol, axis_symbol
+from fx_fuser.ir.interned import Interned
+from fx_fuser.ir.ops import Op
+from fx_fuser.ir.reducers import Reducer
+from fx_fuser.ir.traversal import postorder
+
+
+def axes_of(shape: Shape) -> tuple[Symbol, ...]:
+    """The symbols in which a node of this shape writes its index maps."""
+    return tuple(axis_symbol(f"d{axis}", extent) for axis, extent in enumerate(shape))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node(Interned):
+    shape: Shape
+    dtype: torch.dtype
+    operands: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    """Argument `position`. With no strides it is a host scalar: a Python number or a 0-d CPU tensor."""
+
+    position: int
+    strides: Shape | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Node):
+    value: bool | int | float  # exactly representable in the dtype
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Iota(Node):
+    """An integer that is a function of the element's index, and of sizes."""
+
+    value: Index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Elementwise(Node):
+    op: Op
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cast(Node):
+    """A conversion as `Tensor.to` does it, or with `bitwise`, the same bits as another type of that size."""
+
+    bitwise: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Where(Node):
+    """The second operand where the first is true, and the third elsewhere."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reindex(Node):
+    """Every view. An element is the operand's element at `index`; a broadcast is an axis that `index` ignores."""
+
+    index: Shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Concat(Node):
+    """The operands, end to end. Padding is a concat with constants."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Node):
+    """The first operand at the coordinates that the others hold, one operand for each of its axes.
+
+    A coordinate outside `range(extent)` is an error.
+    """
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Node):
+    """One of a reducer's results, with `axes` gone from the shape."""
+
+    reducer: Reducer
+    axes: tuple[int, ...]
+    member: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Node):
+    """A reducer's result for every prefix along `axis`."""
+
+    reducer: Reducer
+    axis: int
+    member: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Node):
+    """A copy of the first operand, with each element of the second put at the coordinates that the others hold."""
+
+    reducer: Reducer | None  # how an element meets what is there; None replaces it
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A new tensor with these strides, or with `into`, the new contents of that input."""
+
+    value: Node
+    strides: Shape
+    into: Input | None = None
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A function from inputs to outputs. Every read sees the inputs as they were on entry.
+
+    Each size symbol must stand alone as a size or stride of an input, or be named in `sizes`.
+    """
+
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    sizes: tuple[tuple[Symbol, int], ...] = ()  # a symbol, and the position of the integer argument that gives it
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """The nodes that the outputs need, operands first."""
+        return postorder((output.value for output in self.outputs), lambda node: node.operands)

@@ -1,0 +1,47 @@
+"""The order in which a part's axes lie in memory."""
+
+from collections.abc import Iterable, Sequence
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.index import Symbol
+from fx_fuser.ir.loop.part import address_axes, extent
+from fx_fuser.ir.loop.scalars import Access, Load, Lookup, Store
+
+_FAR = float("inf")
+_IRREGULAR = 0.5  # indices from data move an address by a step or more, and never make a vector
+
+
+def traffic(access: Access, facts: Facts) -> int:
+    """The bytes that an access touches over the whole domain. Lookups in a small table touch only the table."""
+    count = facts.hint(extent(address_axes(access)))
+    is_lookup = isinstance(access, Load) and len(access.operands) > 1
+    return (min(count, facts.hint(access.buffer.span)) if is_lookup else count) * access.dtype.itemsize
+
+
+def steps(access: Access, facts: Facts) -> dict[Symbol, float]:
+    """The mean distance in elements between neighbours along each axis that moves the address."""
+    origin = {symbol: facts.hints.get(symbol, 0) for symbol in ix.symbols(access.index)}
+    distances = dict.fromkeys(address_axes(access), _FAR)
+    for lookup in (symbol for symbol in origin if isinstance(symbol, Lookup)):
+        near, far = (ix.evaluate(access.index, {**origin, lookup: place}) for place in (0, 1))
+        distances |= {axis: min(distances[axis], abs(far - near) + _IRREGULAR) for axis in lookup.source.axes}
+    for axis in distances.keys() & origin.keys():
+        reach = max(1, facts.hint(extent([axis])) // 2 - 1)
+        near, far = (ix.evaluate(access.index, {**origin, axis: place}) for place in (0, reach))
+        distances[axis] = abs(far - near) / reach or 0.5  # a short repeat, or a clamp
+    return distances
+
+
+def memory_order(axes: Sequence[Symbol], accesses: Iterable[Access], facts: Facts) -> tuple[Symbol, ...]:
+    """The axes from outermost to innermost, by a vote of the accesses. A byte written counts for more than one read."""
+    voters = [(steps(a, facts), traffic(a, facts) * (1.1 if isinstance(a, Store) else 1)) for a in accesses]
+
+    def outside(a: Symbol, b: Symbol) -> float:
+        return sum(weight * ((at[a] > at[b]) - (at[a] < at[b])) for at, weight in voters if a in at and b in at)
+
+    order: list[Symbol] = []
+    for axis in axes:
+        inner = (place for place, other in enumerate(order) if outside(axis, other) > 0)
+        order.insert(next(inner, len(order)), axis)
+    return tuple(order)

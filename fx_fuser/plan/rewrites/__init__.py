@@ -1,0 +1,1 @@
+"""Rewrites of one part that keep its results and save work."""

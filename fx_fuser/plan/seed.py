@@ -1,0 +1,130 @@
+"""The first plan: a part of its own for each output and each stored value."""
+
+from collections.abc import Collection, Sequence
+from itertools import count
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.index import Shape, Symbol
+from fx_fuser.ir.layout import contiguous_strides, dense_strides, span
+from fx_fuser.ir.loop import scalars as sc
+from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.loop.scalars import Buffer, Scalar
+from fx_fuser.ir.tensor import build, nodes
+from fx_fuser.ir.tensor.nodes import Fusion, Node
+from fx_fuser.plan.access import memory_order
+from fx_fuser.plan.domain import Axes
+from fx_fuser.plan.inline import Home, Inliner, checked
+from fx_fuser.plan.storage import WIDE_CONCAT, first_stages, reduced_count, stored_nodes
+
+
+class Nests:
+    """`parts` is in dependency order.
+
+    The new contents of a mutated input go to a temporary, and `write_backs` copies each to its input.
+    """
+
+    def __init__(self, fusion: Fusion, misaligned: Collection[int], axes: Axes, facts: Facts) -> None:
+        self.parts: list[Part] = []
+        self.write_backs: list[Part] = []
+        self._axes, self._facts, self._temporaries = axes, facts, count()
+        self._homes: dict[Node, Home] = {}
+        for given in fusion.inputs:
+            if given.strides is not None:
+                size, aligned = span(given.shape, given.strides), given.position not in misaligned
+                self._homes[given] = Home(Buffer("in", given.position, given.dtype, size, aligned), given.strides)
+
+        targets: dict[Node, list[Home]] = {}
+        for number, output in enumerate(fusion.outputs):
+            targets.setdefault(output.value, []).append(self._home_of(number, output))
+        stored, self._first_stages = stored_nodes(fusion, facts), first_stages(fusion, facts)
+        for node in fusion.nodes:
+            homes = targets.get(node, [])
+            if 0 in node.shape:
+                continue
+            if node in stored:
+                self._homes[node] = self._compute(node, homes.pop(0) if homes else None)
+            for home in homes:
+                self._copy(node, home)
+
+    def _home_of(self, number: int, output: nodes.Output) -> Home:
+        node = output.value
+        if output.into is None:
+            return Home(Buffer("out", number, node.dtype, span(node.shape, output.strides), True), output.strides)
+        final = self._homes[output.into]
+        home = self._temporary(node, final.strides)
+        if 0 not in node.shape:
+            axes, index = self._axes.over(node.shape)
+            value = sc.load(home.buffer, home.offset(index))
+            self.write_backs.append(Part(axes, (sc.store(final.buffer, final.offset(index), value),)))
+        return home
+
+    def _temporary(self, node: Node, strides: Shape) -> Home:
+        return Home(Buffer("tmp", next(self._temporaries), node.dtype, span(node.shape, strides), True), strides)
+
+    def _compute(self, node: Node, home: Home | None) -> Home:
+        if isinstance(node, nodes.Scatter):
+            return self._scatter(node, home or self._temporary(node, contiguous_strides(node.shape)))
+        if isinstance(node, nodes.Concat) and len(node.operands) > WIDE_CONCAT:
+            return self._pieces(node, home or self._temporary(node, contiguous_strides(node.shape)))
+        inliner = Inliner(self._homes)
+        if isinstance(node, nodes.Reduce) and node in self._first_stages:
+            inliner.computed[node] = None
+            node = self._second_stage(node, self._first_stages[node])
+        axes, index = self._axes.over(node.shape)
+        if isinstance(node, nodes.Reduce) and reduced_count(node) not in (0, 1):
+            reduced, _ = self._axes.over([node.operands[0].shape[axis] for axis in node.axes])
+            value, axes = inliner.reduction(node, index, reduced), axes + reduced
+        elif isinstance(node, nodes.Scan):
+            inliner.computed[node] = None
+            value = inliner.value(node.operands[0], index)
+            for axis in ix.symbols(index[node.axis]):
+                value = sc.Prefix(node.dtype, (value,), node.reducer, axis)
+        else:
+            value = inliner.value(node, index)
+        home = home or self._temporary(node, self._strides_like_sources(node.shape, index, axes, value))
+        self._add(axes, sc.store(home.buffer, home.offset(index), value), inliner)
+        return home
+
+    def _second_stage(self, node: nodes.Reduce, first_axes: Sequence[int]) -> Node:
+        """Store the reduction over some of the axes, and return what is left to do."""
+        (source,) = node.operands
+        partial = build.reduce(node.reducer, source, first_axes)
+        if partial not in self._homes:
+            self._homes[partial] = self._compute(partial, None)
+        left = [axis for axis in range(len(source.shape)) if axis not in first_axes]
+        return build.reduce(node.reducer, partial, [place for place, axis in enumerate(left) if axis in node.axes])
+
+    def _strides_like_sources(self, shape: Shape, index: Shape, axes: Sequence[Symbol], value: Scalar) -> Shape:
+        loads = [scalar for scalar in sc.reachable([value]) if isinstance(scalar, sc.Load)]
+        rank = {axis.expr: place for place, axis in enumerate(memory_order(axes, loads, self._facts))}
+        return dense_strides(shape, sorted(range(len(shape)), key=lambda axis: rank.get(index[axis], -1)))  # type: ignore[arg-type]
+
+    def _copy(self, node: Node, home: Home, start: ix.Index = 0) -> None:
+        if 0 not in node.shape:
+            inliner = Inliner(self._homes)
+            axes, index = self._axes.over(node.shape)
+            self._add(axes, sc.store(home.buffer, start + home.offset(index), inliner.value(node, index)), inliner)
+
+    def _pieces(self, node: nodes.Concat, home: Home) -> Home:
+        start: ix.Index = 0
+        for piece in node.operands:
+            self._copy(piece, home, start * home.strides[node.axis])
+            start += piece.shape[node.axis]
+        return home
+
+    def _scatter(self, node: nodes.Scatter, home: Home) -> Home:
+        base, updates, *coordinates = node.operands
+        self._copy(base, home)
+        if 0 not in updates.shape:
+            inliner = Inliner(self._homes)
+            inliner.computed[node] = None
+            axes, index = self._axes.over(updates.shape)
+            target, checks = inliner.address(base.shape, coordinates, index)
+            offset = home.offset(target)
+            value = checked(inliner.value(updates, index), checks, already=[sc.position(offset)])
+            self._add(axes, sc.store(home.buffer, offset, value, node.reducer), inliner, scatters=True)
+        return home
+
+    def _add(self, axes: tuple[Symbol, ...], store: sc.Store, inliner: Inliner, scatters: bool = False) -> None:
+        self.parts.append(Part(axes, (store,), tuple(inliner.computed), scatters))

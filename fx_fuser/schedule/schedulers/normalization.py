@@ -1,0 +1,130 @@
+"""Reduce, then use the result on the same data. A row is read once, and stays in a warp, a block or a cluster."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from math import log2, prod
+
+from fx_fuser.ir.index import Symbol
+from fx_fuser.ir.loop.part import extent
+from fx_fuser.ir.loop.scalars import Load
+from fx_fuser.schedule.passes import reused_values
+from fx_fuser.schedule.problem import Problem
+from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, strip_width
+from fx_fuser.target import WARP
+
+_ROOMY_THREADS = 768  # on a processor, which leaves each 80 registers
+_BLOCK = 128  # the least threads in a block
+_LARGE_BLOCK = 384  # a larger one can be left alone on a processor, with nothing to hide its barriers
+_BYTES_IN_FLIGHT = 64  # for each thread
+_MAX_REGISTER_BYTES = 160  # of a row, in one thread
+_MAX_REGISTER_ROW = 48 << 10
+_STAGED_BYTES = 72 << 10  # of a row, in one block: three such blocks share a processor and hide each other's waits
+_LIVE_VALUES = 64  # the most computed values that a thread keeps from one pass to the next
+
+
+def propose(problem: Problem) -> Iterator[Schedule]:
+    row, group = max(problem.part.reduced, key=len), problem.part.group
+    if problem.passes == 1 or (length := problem.facts.ceiling(extent(row))) is None:
+        return
+    if problem.order[-1] not in (group or row):
+        if not group:
+            yield from _columns_in_registers(problem, row, length)
+        return
+    cols = problem.vectorized(problem.among(group or row), peel=not group)
+    if length * problem.loaded_bytes <= _MAX_REGISTER_ROW:
+        yield from _rows_in_registers(problem, row, cols, max(1, length // cols.vector))
+    if not group and cols.vector * problem.major[0].dtype.itemsize >= 4 and length >= 2048:
+        yield from _rows_in_shared_memory(problem, problem.apart_from(row), cols, length // cols.vector)
+
+
+def row_teams(vectors: int, wanted_unroll: float, max_unroll: int, large: int = 1024) -> list[tuple[int, int]]:
+    """Thread counts and unrolls that cover a row, best first: few idle threads, the wanted unroll, no barrier."""
+
+    def badness(choice: tuple[int, int]) -> float:
+        threads, unroll = choice
+        idle = threads * unroll / vectors - 1
+        scattered = 0 if threads >= min(8, vectors) else 0.25 if threads == 4 else 1
+        bulk = 0.7 * (threads > WARP) + 0.5 * (threads > large) + (threads > 512)
+        return 6 * idle + abs(log2(unroll / wanted_unroll)) + bulk + 2 * scattered
+
+    counts = (1, 2, 4, 8, 16, *range(WARP, 1024 + 1, WARP))
+    fewest = {-(-vectors // threads): threads for threads in reversed(counts)}
+    return sorted(((threads, unroll) for unroll, threads in fewest.items() if unroll <= max_unroll), key=badness)
+
+
+def _rows_in_registers(problem: Problem, row: frozenset[Symbol], cols: Tiling, vectors: int) -> Iterator[Schedule]:
+    kept, across_groups = problem.apart_from(row), problem.among(row.difference(cols.axes))
+    vector_bytes = max(4, problem.loaded_bytes * cols.vector)
+    # With few rows the time is one row's latency, which more threads shorten.
+    crowded = problem.may_reach(
+        kept, _BYTES_IN_FLIGHT * problem.target.resident_threads // (4 * vectors * vector_bytes)
+    )
+    kept_values = max(1, sum(map(len, reused_values(problem.part, row).values())) - 1)
+    all_bytes = cols.vector * sum(load.dtype.itemsize for load in problem.part.find(Load) if cols.axes[-1] in load.axes)
+    held_bytes = max(vector_bytes * kept_values, all_bytes / 2)
+    wanted = min(8, max(1, _BYTES_IN_FLIGHT / held_bytes)) if crowded else 1
+    most = max(1, min(16, _MAX_REGISTER_BYTES // vector_bytes))
+    for along in islice(_row_tilings(problem, across_groups, cols, wanted, most), 4):
+        threads, unroll = prod(tiling.threads for tiling in along), prod(tiling.unroll for tiling in along)
+        # A block should move 8 KB or more, for blocks start only so fast.
+        block = _BLOCK if not crowded or unroll * vector_bytes >= 32 else 2 * _BLOCK
+        tilings = (Tiling(kept, threads=max(1, block // threads)), *along)
+        tight = unroll * cols.vector * kept_values > _LIVE_VALUES
+        occupancy = _occupancy(tilings[0].threads * threads, unroll)
+        yield Schedule("normalization", tilings, recompute=tight, occupancy=occupancy)
+        yield Schedule("normalization", tilings, recompute=not tight)
+
+
+def _occupancy(threads: int, unroll: int) -> int:
+    if _LARGE_BLOCK < threads <= 512:
+        return 2  # which still leaves each thread 64 registers
+    # Told that it has registers to spare, ptxas keeps a small tile's loads ahead of the reduction.
+    return _ROOMY_THREADS // threads if unroll == 1 else 0
+
+
+def _row_tilings(
+    problem: Problem, across_groups: tuple[Symbol, ...], cols: Tiling, wanted_unroll: float, max_unroll: int
+) -> Iterator[tuple[Tiling, ...]]:
+    """Ways to cover a row in one step, best first. Where it has groups, each of them stays within a warp."""
+    count, length = (problem.facts.ceiling(extent(axes)) for axes in (across_groups, cols.axes))
+    if count is None or length is None:
+        return
+    for threads, unroll in row_teams(max(1, length // cols.vector), wanted_unroll, max_unroll, _LARGE_BLOCK):
+        team = replace(cols, threads=threads, unroll=unroll, blocks=1)
+        if not across_groups:
+            yield (team,)
+        elif threads <= WARP:
+            whole = row_teams(count * threads, max(1, wanted_unroll / unroll), max_unroll // unroll)
+            if best := next((choice for choice in whole if choice[0] >= threads), None):
+                yield Tiling(across_groups, threads=best[0] // threads, unroll=best[1], blocks=1), team
+
+
+def _rows_in_shared_memory(
+    problem: Problem, kept: tuple[Symbol, ...], cols: Tiling, vectors: int
+) -> Iterator[Schedule]:
+    target, vector_bytes = problem.target, problem.loaded_bytes * cols.vector
+    needed = power_of_two_at_least(-(-vectors * vector_bytes // _STAGED_BYTES))
+    busy = power_of_two_at_least(min(target.sm_count // problem.size(kept, target.sm_count), vectors // 512))
+    for share, threads in ((1, 256), (1, 512), (2, 256), (2, 128)):
+        blocks = min(target.max_cluster, max(needed * share, busy))
+        steps = -(-vectors // (blocks * threads * 2))
+        if steps * threads * 2 * vector_bytes <= target.shared_bytes - (8 << 10):
+            tiling = replace(cols, threads=threads, unroll=2, blocks=blocks, steps=steps)
+            yield Schedule("normalization", (Tiling(kept), tiling), cluster=blocks > 1, staged=steps > 1)
+
+
+def _columns_in_registers(problem: Problem, reduced: frozenset[Symbol], height: int) -> Iterator[Schedule]:
+    cols = problem.vectorized(problem.apart_from(reduced))
+    max_unroll = max(1, min(8, _MAX_REGISTER_BYTES // (problem.loaded_bytes * cols.vector)))
+    schedules = []
+    for widest in (WARP, 16, 8):
+        across = strip_width(problem.facts.hint(cols.vectors), widest)
+        down = max(
+            power_of_two_at_least(-(-height // max_unroll)), min(_BLOCK // across, power_of_two_at_least(height))
+        )
+        if across * down <= 512:
+            rows = Tiling(problem.among(reduced), threads=down, unroll=-(-height // down), blocks=1)
+            tilings = rows, replace(cols, threads=max(across, WARP // down))
+            schedules.append(Schedule("normalization", tilings, recompute=rows.unroll * cols.vector > _LIVE_VALUES))
+    yield from sorted(schedules, key=lambda schedule: schedule.threads > 256)

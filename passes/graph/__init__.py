@@ -1,0 +1,1 @@
+"""Questions about FX graphs, and edits of them, that several passes share."""

@@ -1,0 +1,29 @@
+"""Adding to a traced graph, whose every node must carry an example of its value."""
+
+from typing import Any
+
+from torch import fx
+
+from fx_fuser.compat.internals import OpOverload, tree_leaves
+
+_DESCRIBES_VALUE = ("val", "tensor_meta", "original_aten", "unbacked_bindings")
+
+
+def traced(node: Any) -> Any:
+    return node.meta["val"]
+
+
+def insert(before: fx.Node, op: OpOverload, *args: Any, **kwargs: Any) -> fx.Node:
+    """The new node belongs to the same line of the user's, and to the same checkpointed region."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, args, kwargs)
+    node.meta = {key: item for key, item in before.meta.items() if key not in _DESCRIBES_VALUE}
+    with tree_leaves(traced(before))[0].fake_mode:
+        node.meta["val"] = op(*fx.map_arg(args, traced), **fx.map_arg(kwargs, traced))
+    return node
+
+
+def become(node: fx.Node, op: OpOverload, *args: Any, **kwargs: Any) -> None:
+    """Make the node compute the same value in another way."""
+    node.target, node.args, node.kwargs = op, args, kwargs
+    node.meta.pop("original_aten", None)

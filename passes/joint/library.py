@@ -1,0 +1,156 @@
+"""Library calls, and the rewrites that move work out of them and into the kernels around them.
+
+The rewrites run before the graph is split into forward and backward. Every node keeps its value and layout.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from fx_fuser.compat.internals import OpOverload
+from fx_fuser.passes.convert.sizes import hint
+from fx_fuser.passes.graph.editing import become, insert, traced
+
+aten = torch.ops.aten
+
+# cuBLAS has its fast kernels only for rows that start at multiples of 16 bytes, and likes 128 best.
+_ALIGNED, _WELL_ALIGNED = 8, 64  # elements
+# An estimate of the work that makes padding pay: this much for each byte copied, and this much for the launches.
+_OPERATIONS_PER_BYTE = 200
+_LEAST_OPERATIONS = 4e9
+
+_LIBRARY_NAMES = frozenset(
+    {"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "matmul", "linear", "_addmm_activation"}
+)
+_LIBRARY_FAMILIES = ("_mm", "convolution", "conv_", "conv1d", "conv2d", "conv3d", "attention")
+_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
+
+
+def is_library_call(target: object) -> bool:
+    """Whether the op is a matmul, a convolution, an attention or a collective, which nobody expects to be fused."""
+    if not isinstance(target, OpOverload):
+        return getattr(target, "__name__", "") in ("flex_attention", "flex_attention_backward")
+    name = target.overloadpacket.__name__
+    if target.namespace == "aten":
+        return name in _LIBRARY_NAMES or any(family in name for family in _LIBRARY_FAMILIES)
+    return target.namespace in _COLLECTIVE_NAMESPACES
+
+
+def rewrite_library_calls(graph: fx.Graph, device_type: str) -> None:
+    padded: dict[tuple[fx.Node, tuple[int, ...]], fx.Node] = {}
+    for node in list(graph.nodes):
+        if node.target in (aten.mm.default, aten.addmm.default) and _runs_on(node, device_type):
+            _pad_matmul(node, padded)
+        elif node.target is aten.convolution.default and _runs_on(node, device_type):
+            _split_bias(node)
+        elif node.target is aten.convolution_backward.default and _runs_on(node, device_type):
+            _split_bias_gradient(node)
+
+
+def _runs_on(node: fx.Node, device_type: str) -> bool:
+    tensors = [x for source in node.all_input_nodes if isinstance(x := source.meta.get("val"), torch.Tensor)]
+    return all(x.device.type == device_type and x.layout == torch.strided and x.is_floating_point() for x in tensors)
+
+
+def _split_bias(node: fx.Node) -> None:
+    """Eager adds cuDNN's bias in a kernel of its own. Its depthwise kernel adds the bias before it rounds."""
+    x, weight, bias, *settings = node.args
+    result = node.meta["val"]
+    is_depthwise = settings[-1] != 1 and hint(traced(weight).shape[1]) == 1 and hint(result.stride(-1)) == 1
+    if bias is None or is_depthwise:
+        return
+    with node.graph.inserting_before(node):
+        plain = node.graph.call_function(aten.convolution.default, (x, weight, None, *settings))
+    with result.fake_mode:
+        plain.meta = {**node.meta, "val": result.new_empty_strided(result.shape, result.stride())}
+    become(node, aten.add.Tensor, plain, insert(node, aten.view.default, bias, [-1] + [1] * (result.dim() - 2)))
+
+
+def _split_bias_gradient(node: fx.Node) -> None:
+    gradient, *_, wanted = node.args
+    assert isinstance(wanted, list | tuple)
+    if not wanted[2]:
+        return
+    for user in [user for user in node.users if user.args[1] == 2]:
+        become(user, aten.sum.dim_IntList, gradient, [0, *range(2, traced(gradient).dim())])
+    node.update_arg(len(node.args) - 1, [*wanted[:2], False])
+    node.meta["val"] = (*node.meta["val"][:2], None)
+    if not node.users:
+        node.graph.erase_node(node)
+
+
+def _pad_matmul(node: fx.Node, padded: dict[tuple[fx.Node, tuple[int, ...]], fx.Node]) -> None:
+    """The padding fuses into what makes the operands, and cutting it off fuses into what reads the result."""
+    *bias, left, right = node.args
+    sizes = (*traced(left).shape, traced(right).shape[1])
+    rows, depth, columns = extra = _padding(left, right)
+    if not any(extra) or node.meta["val"].itemsize != 2:
+        return
+    m, k, n = map(hint, sizes)
+    copied = m * k * bool(rows or depth) + k * n * bool(depth or columns) + m * n * bool(rows or columns)
+    if 2 * m * k * n < _OPERATIONS_PER_BYTE * 2 * copied + _LEAST_OPERATIONS:
+        return
+
+    def pad(operand: Any, *amounts: int) -> Any:
+        """In the order of the operand's memory, so that a matrix and its transpose share one padded copy."""
+        if not any(amounts):
+            return operand
+        if _is_column_major(operand):
+            return insert(node, aten.t.default, pad(_transposed(operand, node), *reversed(amounts)))
+        operand = _without_double_transposes(operand)
+        if (operand, amounts) not in padded:
+            sides = [side for amount in reversed(amounts) for side in (0, amount)]
+            padded[operand, amounts] = insert(node, aten.constant_pad_nd.default, operand, sides)
+        return padded[operand, amounts]
+
+    operands = [pad(left, rows, depth), pad(right, depth, columns)]
+    for addend in bias:
+        shape = traced(addend).shape
+        amounts = (rows, columns)[2 - len(shape) :]
+        operands.insert(0, pad(addend, *(more * (hint(size) != 1) for more, size in zip(amounts, shape, strict=True))))
+    assert isinstance(node.target, OpOverload)
+    result = insert(node, node.target, *operands, **node.kwargs)
+    for axis, (more, size) in enumerate([(rows, sizes[0]), (columns, sizes[2])]):
+        result = insert(node, aten.slice.Tensor, result, axis, 0, size) if more else result
+    if rows or columns:
+        become(node, aten.clone.default, result, memory_format=torch.contiguous_format)
+    else:
+        node.args = result.args
+        node.graph.erase_node(result)
+
+
+def _padding(left: Any, right: Any) -> tuple[int, int, int]:
+    """What to add to the rows, the depth and the columns. Only an extent that runs along memory matters."""
+    sizes = (*traced(left).shape, traced(right).shape[1])
+    along_memory = {0 if _is_column_major(left) else 1, 1 if _is_column_major(right) else 2, 2}
+    rows, depth, columns = (_shortfall(size) if axis in along_memory else 0 for axis, size in enumerate(sizes))
+    return rows, depth, columns
+
+
+def _shortfall(size: int | torch.SymInt) -> int:
+    if not isinstance(size, int) or size % _ALIGNED == 0 or size == 1:
+        return 0
+    multiple = _WELL_ALIGNED if size >= _WELL_ALIGNED**2 else _ALIGNED
+    return math.ceil(size / multiple) * multiple - size
+
+
+def _is_column_major(matrix: Any) -> bool:
+    strides = [hint(stride) for stride in traced(matrix).stride()]
+    return len(strides) == 2 and strides[0] == 1 and strides[1] > 1
+
+
+def _is_transpose(node: fx.Node) -> bool:
+    is_swap = node.target is aten.permute.default and node.args[1] == [1, 0]
+    return node.target is aten.t.default or is_swap
+
+
+def _transposed(matrix: fx.Node, before: fx.Node) -> fx.Node:
+    return matrix.all_input_nodes[0] if _is_transpose(matrix) else insert(before, aten.t.default, matrix)
+
+
+def _without_double_transposes(matrix: fx.Node) -> fx.Node:
+    while _is_transpose(matrix) and _is_transpose(matrix.all_input_nodes[0]):
+        matrix = matrix.all_input_nodes[0].all_input_nodes[0]
+    return matrix

@@ -1,0 +1,80 @@
+"""What backward saves. functorch's min-cut partitioner decides, told what this compiler can fuse and compute again."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import partitioners
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fx_fuser.compat.aot_autograd import inputs_written_by_wrapper
+from fx_fuser.passes.convert.registry import RULES
+from fx_fuser.passes.convert.rules import is_cheap
+from fx_fuser.passes.graph.aliases import base_of, readers, written_by
+from fx_fuser.passes.joint.smaller_saves import offer_smaller_saves
+
+aten = torch.ops.aten
+
+
+def split_joint_graph(joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[fx.GraphModule, ...]:
+    offer_smaller_saves(joint.graph)
+    overwritten = _overwritten_inputs(joint.graph)
+    if free := settings.get("static_lifetime_input_indices"):  # saving a buffer costs nothing, unless it takes a copy
+        settings["static_lifetime_input_indices"] = [place for place in free if place not in overwritten]
+    with _knowing_our_rules():
+        forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+    _save_copies(forward, backward, {node.name for node in overwritten.values()}, settings["num_fwd_outputs"])
+    return forward, backward
+
+
+def _overwritten_inputs(joint: fx.Graph) -> dict[int, fx.Node]:
+    """By position, the inputs that the graph or its wrapper writes to. Every reader means the value before that."""
+    writes = Counter(target for node in joint.nodes for target in written_by(node))
+    for target in (target for target, count in writes.items() if count > 1):
+        # Backward writes to it too, so it needs the tensor itself, and must not read it.
+        for reader in readers(target):
+            if not written_by(reader):
+                reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    written = {*writes, *inputs_written_by_wrapper(joint)}
+    inputs = enumerate(joint.find_nodes(op="placeholder"))
+    return {place: node for place, node in inputs if node in written}
+
+
+def _save_copies(forward: fx.GraphModule, backward: fx.GraphModule, overwritten: set[str], visible: int) -> None:
+    """The partitioner takes an input to keep its value until backward. Where it does not, save a copy."""
+    names = overwritten - {target.name for node in backward.graph.nodes for target in written_by(node)}
+    output: Any = forward.graph.output_node()
+    results = list(output.args[0])
+    for place, saved in enumerate(results[visible:], visible):
+        if base_of(saved).name in names:
+            after_inputs = next(node for node in forward.graph.nodes if node.op != "placeholder")
+            with forward.graph.inserting_before(after_inputs if saved.op == "placeholder" else saved.next):
+                results[place] = copy = forward.graph.call_function(aten.clone.default, (saved,))
+            with saved.meta["val"].fake_mode:
+                copy.meta["val"] = saved.meta["val"].clone()
+    output.args = (tuple(results),)
+    forward.recompile()
+
+
+@contextmanager
+def _knowing_our_rules() -> Iterator[None]:
+    """The partitioner has fixed lists of ops, and no parameter for them. Dynamo compiles under a lock."""
+    stock = partitioners.get_default_op_list
+    ops = stock()
+    for target in RULES:
+        ops.fusible_ops.add(target.overloadpacket)
+        if is_cheap(target):
+            ops.recomputable_ops.add(target.overloadpacket)
+        if target.is_view:
+            ops.view_ops.add(target.overloadpacket)
+    # An embedding is stored for its later readers anyway. If it counts as fusible, they may not be computed again.
+    ops.fusible_ops.discard(aten.embedding)
+
+    partitioners.get_default_op_list = lambda: ops
+    try:
+        yield
+    finally:
+        partitioners.get_default_op_list = stock

@@ -1,0 +1,250 @@
+"""Cutting a graph into segments, each of which becomes one call.
+
+Fusible work is put off until a node that stays on ATen needs it. A segment is then all that this node waits for,
+so there is never a cycle, and nothing is computed much earlier than eager computes it. Results that are due soon
+and can share the segment's reads, or its launch, ride along. Views and cheap values belong to no one segment: each
+that needs them gets its own copy.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from fx_fuser.compat.internals import OpOverload
+from fx_fuser.ir.traversal import postorder
+from fx_fuser.passes.convert.sizes import hint
+from fx_fuser.passes.graph.aliases import COPY, aliases, base_of, is_alias, is_unpacking, readers, written_by
+
+aten = torch.ops.aten
+
+_LOOKAHEAD = 4  # calls to ATen
+_SMALL_BYTES = 8 << 20  # a result that may be made a little early to save a launch
+_TINY_BYTES = 64 << 10  # one that may be made as early as can be
+_RELIEF = 4  # a sum of three gradients is worth waiting for
+_MAX_OPS = 600  # in a segment, which keeps the planning of a graph linear
+_MAX_RECOMPUTED_OPS = 16
+_CREATIONS = {aten.full, aten.full_like, aten.zeros, aten.ones, aten.new_zeros, aten.new_ones, aten.new_full}
+_FREE = _CREATIONS | {aten.arange, aten.scalar_tensor, aten.zeros_like, aten.ones_like, aten._to_copy, aten.clone}
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    nodes: tuple[fx.Node, ...]  # in the graph's order
+    outputs: tuple[fx.Node, ...]
+
+
+def partition(graph: fx.Graph, is_fusible: Callable[[fx.Node], bool]) -> list[fx.Node | Segment]:
+    """The segments and the other nodes, in an order to run them in.
+
+    Views and arithmetic on sizes are left out. They are to be made just before whatever needs them.
+    """
+    return list(_Partitioner(graph, is_fusible).steps())
+
+
+def _count(node: fx.Node) -> int:
+    value = node.meta.get("val")
+    tensors = value if isinstance(value, list | tuple) else [value]
+    return max((math.prod(map(hint, x.shape)) for x in tensors if isinstance(x, torch.Tensor)), default=0)
+
+
+def _bytes(node: fx.Node, at_most: float = math.inf) -> float:
+    return min(_count(node), at_most) * getattr(node.meta.get("val"), "itemsize", 0)
+
+
+def _device(node: fx.Node) -> torch.device:
+    value = node.meta["val"]
+    return next(x for x in (value if isinstance(value, list | tuple) else [value]) if x is not None).device
+
+
+class _Partitioner:
+    def __init__(self, graph: fx.Graph, is_fusible: Callable[[fx.Node], bool]) -> None:
+        self.nodes: list[fx.Node] = list(graph.nodes)
+        self.place = {node: number for number, node in enumerate(self.nodes)}
+        self.fusible = {node for node in self.nodes if node.op == "call_function" and is_fusible(node)}
+        self.available: set[fx.Node] = set()  # in memory
+        effects = (node for node in self.nodes if node not in self.fusible or node.target is COPY)
+        needed = postorder(effects, lambda node: node.all_input_nodes)
+        self.computed = self.fusible.difference(needed)  # part of some segment, or needed by nothing
+        self.alive: list[tuple[int, int]] = []  # a heap of what is in memory: the places of its last reader and its own
+        self.overdue: list[fx.Node] = []  # what eager has freed by now
+        self.waits_for: dict[fx.Node, list[fx.Node]] = {}  # a write, and the readers of what it overwrites
+        for node in self.nodes:
+            for target in written_by(node):
+                earlier = [reader for reader in readers(target) if self.place[reader] < self.place[node]]
+                self.waits_for.setdefault(node, []).extend(earlier)
+                if any(is_alias(alias) and alias not in self.fusible for alias in aliases(target)):
+                    self.fusible.discard(node)  # a kernel would get the tensor twice, and not know it
+        self.volatile = {reader for earlier in self.waits_for.values() for reader in earlier}
+
+        self.deferred: set[fx.Node] = set()  # arithmetic on sizes
+        self.ready: dict[fx.Node, int] = {}  # the place of the last call to ATen that a node must follow
+        self.clock: dict[fx.Node, int] = {}  # how many such calls come before it
+        calls, last_write = 0, -1
+        for node in self.nodes:
+            if self._is_size_arithmetic(node):
+                self.deferred.add(node)
+            if node in self.fusible or node in self.deferred:
+                self.ready[node] = max([last_write, *(self.ready[other] for other in self._needs(node))])
+            else:
+                self.ready[node] = self.place[node] if node.op == "call_function" else -1
+                calls += node.op == "call_function" and not is_unpacking(node)
+                last_write = self.place[node] if node in self.waits_for else last_write
+            self.clock[node] = calls
+
+    def steps(self) -> Iterator[fx.Node | Segment]:
+        # Autocast converts each parameter, and each gradient back. Making these casts together saves launches, and
+        # leaves the layers alike: 106 kernels for a 38-layer ResNet, against 143.
+        casts = {node for node in self.nodes if self._is_movable_cast(node)}
+        results = iter([node for node in self.nodes if self._is_result(node) and node not in casts])
+        upcoming = next(results, None)
+        due = [node for node in self.nodes if node in casts and self.ready[node] < 0]
+        for node in sorted(self.nodes, key=lambda node: node.op not in ("placeholder", "get_attr")):
+            if node in self.fusible or node in self.deferred:
+                continue
+            while upcoming and node.op != "placeholder" and self.clock[upcoming] <= self.clock[node] + _LOOKAHEAD:
+                due.append(upcoming)
+                upcoming = next(results, None)
+            wanted = [base for other in self._needs(node) if (base := self._unmade_base(other))]
+            wanted += self._relief(node)
+            if wanted or node.op == "output":
+                due = [result for result in due if result not in self.available]
+                yield from self._segments([*wanted, *self._riders(due, wanted, node)])
+            self._make_available(node)
+            yield node
+
+    def _make_available(self, node: fx.Node) -> None:
+        self.available.add(node)
+        if node.op == "call_function":
+            last_use = max((self.place[reader] for reader in readers(node)), default=0)
+            heapq.heappush(self.alive, (last_use, self.place[node]))
+
+    def _relief(self, caller: fx.Node) -> list[fx.Node]:
+        """The work that was put off, if it keeps far more memory alive than its results take.
+
+        A loss that is computed chunk by chunk would otherwise hold every chunk's logits until the end.
+        """
+        now = self.place[caller]
+
+        def pending(node: fx.Node) -> list[fx.Node]:
+            waiting = (reader for reader in readers(node) if reader in self.fusible and reader not in self.computed)
+            return [reader for reader in waiting if self.place[reader] < now]
+
+        while self.alive and self.alive[0][0] < now:
+            self.overdue.append(self.nodes[heapq.heappop(self.alive)[1]])
+        self.overdue = [node for node in self.overdue if pending(node)]
+        held = sum(map(_bytes, self.overdue))
+        if held <= _SMALL_BYTES:
+            return []
+        work = (node for node in postorder(self.overdue, pending) if node not in self.available)
+        results = [node for node in work if node.target is COPY or any(self.place[r] >= now for r in readers(node))]
+        return results if held >= _RELIEF * sum(map(_bytes, results)) else []
+
+    def _is_size_arithmetic(self, node: fx.Node) -> bool:
+        is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+        measures = node.target in (aten.sym_size.int, aten.sym_stride.int)
+        is_plain = measures or not (isinstance(node.target, OpOverload) or is_unpacking(node))
+        return node.op == "call_function" and is_number and is_plain and self.fusible.isdisjoint(node.all_input_nodes)
+
+    def _is_result(self, node: fx.Node) -> bool:
+        """Whether a fusible node has to reach memory."""
+        if node not in self.fusible or is_alias(node):
+            return False
+        outside = (user not in self.fusible for alias in aliases(node) for user in alias.users)
+        return node.target is COPY or any(outside)
+
+    def _is_movable_cast(self, node: fx.Node) -> bool:
+        """Whether a cast can be made at the graph's start, or at its end, for next to no more memory."""
+        if node.target is not aten._to_copy.default or not self._is_result(node) or _bytes(node) > _SMALL_BYTES:
+            return False
+        source = base_of(node.all_input_nodes[0])
+        is_returned = [reader.op == "output" for reader in readers(node)]
+        if source.op == "placeholder":
+            return any(is_returned) or _bytes(node) <= _TINY_BYTES
+        return all(is_returned) and source not in self.fusible and _bytes(source) <= _bytes(node)
+
+    def _needs(self, node: fx.Node) -> list[fx.Node]:
+        """Its operands, and the readers of what it overwrites that are yet to run."""
+        readers_left = (reader for reader in self.waits_for.get(node, ()) if reader not in self.computed)
+        return [*node.all_input_nodes, *readers_left]
+
+    def _unmade_base(self, node: fx.Node) -> fx.Node | None:
+        while node in self.fusible and is_alias(node):
+            node = node.all_input_nodes[0]
+        return node if node in self.fusible and node not in self.available else None
+
+    def _cone(self, targets: Iterable[fx.Node]) -> list[fx.Node]:
+        """The targets and the fusible work that they still need. An op with several results gives them all."""
+
+        def unmade(node: fx.Node) -> list[fx.Node]:
+            return [x for x in self._needs(node) if x in self.fusible and x not in self.available]
+
+        cone = postorder(targets, unmade)
+        unpacked = [user for node in cone if not is_alias(node) for user in node.users if is_unpacking(user)]
+        return sorted({*cone, *(user for user in unpacked if user in self.fusible)}, key=self.place.__getitem__)
+
+    def _riders(self, due: list[fx.Node], wanted: list[fx.Node], caller: fx.Node) -> Iterator[fx.Node]:
+        touched = {x for node in self._cone(wanted) for x in (node, *node.all_input_nodes)}
+        for result in due:
+            if self.ready[result] >= self.place[caller]:
+                continue
+            if self.place[result] < self.place[caller] or _bytes(result) <= _SMALL_BYTES:
+                yield result
+            else:
+                read = (x for node in self._cone([result]) for x in node.all_input_nodes)
+                if any(x in touched and 2 * _count(x) >= _count(result) for x in read):
+                    yield result
+
+    def _segments(self, targets: list[fx.Node]) -> Iterator[Segment]:
+        for device in dict.fromkeys(map(_device, targets)):
+            wanted = {target for target in targets if _device(target) == device}
+            chunks: list[list[fx.Node]] = [[]]
+            ops = 0
+            for node in self._cone(wanted):
+                ops += not (is_alias(node) or is_unpacking(node) or node.target is COPY)
+                if ops > _MAX_OPS * len(chunks):
+                    chunks.append([])
+                chunks[-1].append(node)
+            for chunk in chunks:
+                nodes = self._cone(node for node in chunk if node not in self.available and not is_alias(node))
+                if segment := self._close(nodes, wanted):
+                    yield segment
+
+    def _close(self, nodes: list[fx.Node], wanted: set[fx.Node]) -> Segment | None:
+        """Choose a segment's outputs: what is wanted now, and what later work needs and cannot cheaply redo."""
+        self.computed.update(nodes)
+        outputs = []
+        for node in nodes:
+            if is_alias(node) or not isinstance(node.meta["val"], torch.Tensor):
+                continue
+            later = [reader for reader in readers(node) if reader not in self.computed and reader not in self.available]
+            if node in wanted or node.target is COPY or (later and not self._is_better_redone(node, later)):
+                outputs.append(node)
+                self._make_available(node)
+        return Segment(tuple(nodes), tuple(outputs)) if outputs else None
+
+    def _is_better_redone(self, node: fx.Node, later: list[fx.Node]) -> bool:
+        """Whether computing a value again beats writing it and reading it back."""
+        count, sources, seen, pending = _count(node), 0.0, {node}, [node]
+        is_broadcast = any(_count(reader) > count for reader in later)
+        ops = 0
+        while pending:
+            step = pending.pop()
+            if step in self.available or step not in self.fusible:
+                sources += _bytes(step, at_most=count)
+                continue
+            is_free = is_alias(step) or getattr(step.target, "overloadpacket", None) in _FREE
+            is_pointwise = torch.Tag.pointwise in getattr(step.target, "tags", ())
+            ops += not is_alias(step)
+            if (
+                step in self.volatile
+                or ops > _MAX_RECOMPUTED_OPS
+                or not (is_free or (is_pointwise and not is_broadcast))
+            ):
+                return False
+            pending += [source for source in step.all_input_nodes if source not in seen]
+            seen.update(step.all_input_nodes)
+        return sources < 1.5 * _bytes(node)

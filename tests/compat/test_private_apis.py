@@ -1,0 +1,77 @@
+"""torch's private APIs change between releases, so only a few named modules may touch them.
+
+An ATen op whose name starts with an underscore is part of the graphs that we are given, and does not count.
+"""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+ALLOWED = {
+    "fx_fuser/compat/internals.py",  # single names that several modules need: op types, schemas, pytrees, fast calls
+    "fx_fuser/compat/aot_autograd.py",  # AOTAutograd's entry, settings and metadata
+    "fx_fuser/compat/aot_cache.py",  # AOTAutograd's cache
+    "fx_fuser/frontend/fuse.py",  # the insides of traced and exported modules
+    "fx_fuser/report/isolation.py",  # Dynamo's cache
+    "fx_fuser/runtime/cuda_graphs.py",  # Inductor's CUDA graph trees
+    "passes/joint/recompute.py",  # the min-cut partitioner
+}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def own_names(tree):
+    """The methods and attributes that a module defines."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name=name) | ast.Attribute(attr=name, ctx=ast.Store()):
+                yield name
+            case ast.AnnAssign(target=ast.Name(id=name)):
+                yield name
+
+
+def private_uses(tree):
+    own = set(own_names(tree))
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=names):
+                paths = [alias.name for alias in names]
+            case ast.ImportFrom(module=module, names=names):
+                paths = [f"{module}.{alias.name}" for alias in names]
+            case ast.Attribute(value=ast.Name(id="aten" | "self")):
+                continue
+            case ast.Attribute(attr=name) if name not in own:
+                paths = [name]
+            case ast.Call(func=ast.Name(id="getattr" | "hasattr"), args=[_, ast.Constant(value=name), *_]):
+                paths = [name]
+            case _:
+                continue
+        yield from (path for path in paths if any(map(is_private, path.split("."))))
+
+
+def test_exactly_the_named_modules_touch_private_apis():
+    files = (path for folder in ("fx_fuser", "passes", "third_party") for path in (ROOT / folder).rglob("*.py"))
+    trees = {path.resolve().relative_to(ROOT).as_posix(): ast.parse(path.read_bytes()) for path in files}
+    uses = {name: set(private_uses(tree)) for name, tree in trees.items()}
+    assert {name: found for name, found in uses.items() if found and name not in ALLOWED} == {}
+    assert all(uses[name] for name in ALLOWED)
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("import torch._dynamo", ["torch._dynamo"]),
+        ("from torch.utils import _pytree", ["torch.utils._pytree"]),
+        ("torch._C.DispatchKey", ["_C"]),
+        ("node.target._schema", ["_schema"]),
+        ("getattr(target, '_schema', None)", ["_schema"]),
+        ("aten._softmax.__name__", []),
+        ("self._saved = other._saved", []),
+    ],
+)
+def test_each_spelling_is_noticed(source, found):
+    assert list(private_uses(ast.parse(source))) == found

@@ -1,0 +1,44 @@
+"""From a PyTorch function to its fusions and programs, at any size: nothing is allocated, built or run."""
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fx_fuser.compile.fusion import compile_fusion
+from fx_fuser.frontend.graph import op_name
+from fx_fuser.ir.facts import Facts
+from fx_fuser.passes.convert import Converter
+from fx_fuser.passes.decompose import decompositions
+from fx_fuser.passes.partition import Segment, partition
+from fx_fuser.passes.partition.mutations import hoist_writes
+from fx_fuser.target import Target
+
+
+def tensor(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def trace(fn, *args):
+    with torch.fx.traceback.preserve_node_meta():
+        gm = make_fx(torch.func.functionalize(fn), decompositions(), tracing_mode="fake")(*args)
+    gm.graph.eliminate_dead_code()
+    return gm.graph
+
+
+def steps_of(fn, *args):
+    """The converter, and the graph as segments and other nodes."""
+    graph = trace(fn, *args)
+    hoist_writes(graph)
+    converter = Converter(graph, exact_math=False, device_type="meta")
+    return converter, partition(graph, lambda node: converter.refusal(node) is None)
+
+
+def program_of(fn, *args, target=None):
+    converter, steps = steps_of(fn, *args)
+    (segment,) = (step for step in steps if isinstance(step, Segment))
+    conversion = converter.convert(segment.nodes, segment.outputs)
+    labels = {value: op_name(node) for value, node in conversion.origins.items()}
+    return compile_fusion(conversion.fusion, target or Target(), Facts(), labels)
+
+
+def bodies_of(program):
+    return [body for launch in program.launches for body in launch.bodies]
