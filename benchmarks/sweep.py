@@ -6,7 +6,6 @@ The first line under a part is the default. This is the evidence behind the cons
 """
 
 import argparse
-import runpy
 from pathlib import Path
 
 import torch
@@ -50,7 +49,7 @@ def main():
     parser.add_argument("--file", default=str(Path(__file__).with_name("workloads.py")))
     parser.add_argument("--only", nargs="+", help="workload names")
     options = parser.parse_args()
-    builders = runpy.run_path(options.file)["WORKLOADS"]
+    builders = workloads_in(options.file)
 
     parts = []
     for name in options.only or builders:
