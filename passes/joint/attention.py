@@ -5,6 +5,7 @@ while they are traced, so the compiled graph builds the mask in full. Attention 
 back to plain matmuls that keep every score for backward.
 """
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -56,9 +57,14 @@ def fold_constant_masks(graph: fx.Graph) -> None:
         if mask not in patterns:
             lengths = [given[side].meta["val"].shape[-2] for side in ("query", "key")]
             patterns[mask] = _pattern(mask, *lengths)
-        if patterns[mask]:
+        if patterns[mask] == "open" or (patterns[mask] and _is_positive(given["scale"])):
             _set_argument(node, list(given).index(name), name, None)
             _set_argument(node, list(given).index("is_causal"), "is_causal", patterns[mask] == "causal")
+
+
+def _is_positive(scale: Any) -> bool:
+    """A causal kernel writes -inf into the scores and scales them afterwards, so another scale makes NaN of them."""
+    return scale is None or (isinstance(scale, int | float) and torch.finfo(torch.float32).tiny <= scale < math.inf)
 
 
 def _pattern(mask: fx.Node, queries: int, keys: int) -> Literal["open", "causal"] | None:

@@ -63,3 +63,13 @@ def test_a_large_score_shows_through_a_finite_bias(device):
     q, v = torch.full((1, 1, 8, 8), 100.0, device=device), torch.randn(1, 1, 8, 8, device=device)
     k = torch.arange(8.0, device=device)[:, None] * q * 3
     torch.testing.assert_close(torch.compile(fn, backend="fx_fuser")(q, k, v), fn(q, k, v))
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.5, 1e-60])
+def test_a_causal_mask_holds_under_a_scale_that_is_not_positive(device, scale):
+    def fn(q):
+        mask = torch.ones(6, 6, dtype=torch.bool, device=q.device).tril()
+        return F.scaled_dot_product_attention(q, q, q, mask, scale=scale)
+
+    q = torch.randn(1, 2, 6, 8, device=device)
+    torch.testing.assert_close(torch.compile(fn, backend="fx_fuser")(q), fn(q))
