@@ -4,8 +4,7 @@ Whole private subsystems, such as AOTAutograd or the CUDA graph trees, each have
 tests/test_private_apis.py lists them.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -86,13 +85,6 @@ def backend_failure(error: Exception) -> BaseException | None:
     from torch._dynamo.exc import BackendCompilerFailed
 
     return error.inner_exception if isinstance(error, BackendCompilerFailed) else None
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    """Run ops for real, whatever modes a tracer has entered."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        yield
 
 
 def cuda_functions() -> dict[str, Callable[..., Any]]:

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx_fuser.compat.internals import dropout_with_generator, untraced
+from fx_fuser.compat.internals import dropout_with_generator
+from fx_fuser.compat.modes import untraced
 from fx_fuser.target import VECTOR_BYTES
 
 _COUNTERS = 2**61

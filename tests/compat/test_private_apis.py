@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 ALLOWED = {
     "fx_fuser/compat/internals.py",  # single names that several modules need: op types, schemas, pytrees, fast calls
+    "fx_fuser/compat/modes.py",
     "fx_fuser/compat/aot_autograd.py",  # AOTAutograd's entry, settings and metadata
     "fx_fuser/compat/aot_cache.py",  # AOTAutograd's cache
     "fx_fuser/frontend/fuse.py",  # the insides of traced and exported modules

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fx_fuser.compat.internals import untraced
+from fx_fuser.compat.modes import untraced
 from fx_fuser.errors import FuserError
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, dtype_name, is_narrow_float
