@@ -27,6 +27,7 @@ prims = torch.ops.prims
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 RULES: dict[OpOverload, Rule] = {}
+_CHEAP: set[OpOverload] = set()
 
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 
@@ -85,11 +86,19 @@ def overloads(*targets: OpOverload | OpOverloadPacket) -> list[OpOverload]:
     return found
 
 
-def rule(*targets: OpOverload | OpOverloadPacket) -> Callable[[R], R]:
+def rule(*targets: OpOverload | OpOverloadPacket, cheap: bool = False) -> Callable[[R], R]:
+    """Register the rule of these ops.
+
+    A `cheap` op spends a few instructions on each element and reads nothing twice, so a backward may compute it again
+    where that spares saving its result.
+    """
+
     def register(function: R) -> R:
         for target in overloads(*targets):
             assert target not in RULES, f"{target} has two rules"
             RULES[target] = function
+            if cheap and not is_mutating(target):
+                _CHEAP.add(target)
         return function
 
     return register
@@ -97,6 +106,10 @@ def rule(*targets: OpOverload | OpOverloadPacket) -> Callable[[R], R]:
 
 def has_rule(target: object) -> bool:
     return target in RULES
+
+
+def is_cheap(target: object) -> bool:
+    return target in _CHEAP
 
 
 def rule_targets() -> set[OpOverload]:

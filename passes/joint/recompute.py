@@ -11,8 +11,7 @@ from torch._functorch import partitioners
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fx_fuser.compat.aot_autograd import inputs_written_by_wrapper
-from fx_fuser.passes.convert.registry import RULES
-from fx_fuser.passes.convert.rules import is_cheap
+from fx_fuser.passes.convert.registry import RULES, is_cheap
 from fx_fuser.passes.graph.aliases import base_of, readers, written_by
 from fx_fuser.passes.joint.smaller_saves import offer_smaller_saves
 

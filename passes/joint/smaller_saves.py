@@ -8,8 +8,7 @@ from torch import fx
 
 from fx_fuser.compat.aot_autograd import tangent_inputs
 from fx_fuser.ir.traversal import postorder
-from fx_fuser.passes.convert.registry import RULES
-from fx_fuser.passes.convert.rules import is_cheap
+from fx_fuser.passes.convert.registry import RULES, is_cheap
 from fx_fuser.passes.convert.sizes import hint
 
 aten = torch.ops.aten

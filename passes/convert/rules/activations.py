@@ -14,7 +14,7 @@ def formula(*targets: Any) -> Callable[[Rule], Rule]:
     """Register a rule that is given its tensors and numbers as values of the type in which it computes."""
 
     def register(function: Rule) -> Rule:
-        @rule(*targets)
+        @rule(*targets, cheap=True)
         @wraps(function)
         def widened(call: Call, *arguments: Any) -> Any:
             return function(call, *(x if isinstance(x, bool | str) else precise(x, call.dtype) for x in arguments))
@@ -190,13 +190,13 @@ def _log_sigmoid_backward(call: Call, grad: Value, x: Value, buffer: Value) -> V
     return grad * _relaxed(call, "sigmoid", -x)
 
 
-@rule(aten.glu)
+@rule(aten.glu, cheap=True)
 def _glu(call: Call, x: Value, dim: int) -> Value:
     value, gate = _halves(x, axis_of(dim, x.rank))
     return value * _relaxed(call, "sigmoid", gate)
 
 
-@rule(aten.glu_backward)
+@rule(aten.glu_backward, cheap=True)
 def _glu_backward(call: Call, grad: Value, x: Value, dim: int) -> Value:
     axis = axis_of(dim, x.rank)
     value, gate = _halves(x, axis)

@@ -12,29 +12,29 @@ from fx_fuser.passes.convert.operands import Scalar, is_host, precise, rounded
 from fx_fuser.passes.convert.registry import Call, aten, rule
 
 
-@rule(aten.add)
+@rule(aten.add, cheap=True)
 def add(call: Call, a: Scalar, b: Scalar, alpha: Scalar = 1) -> Value:
     x, y = precise(a, call.dtype), precise(b, call.dtype)
     return x + y if alpha == 1 else fma(lift(alpha, call.opmath), y, x)
 
 
-@rule(aten.sub)
+@rule(aten.sub, cheap=True)
 def sub(call: Call, a: Scalar, b: Scalar, alpha: Scalar = 1) -> Value:
     x, y = precise(a, call.dtype), precise(b, call.dtype)
     return x - y if alpha == 1 else fma(lift(-alpha, call.opmath), y, x)
 
 
-@rule(aten.rsub)
+@rule(aten.rsub, cheap=True)
 def rsub(call: Call, a: Scalar, b: Scalar, alpha: Scalar = 1) -> Value:
     return sub(call, b, a, alpha)
 
 
-@rule(aten.mul)
+@rule(aten.mul, cheap=True)
 def mul(call: Call, a: Scalar, b: Scalar) -> Value:
     return precise(a, call.dtype) * precise(b, call.dtype)
 
 
-@rule(aten.div, aten.true_divide.Tensor, aten.true_divide.Scalar)
+@rule(aten.div, aten.true_divide.Tensor, aten.true_divide.Scalar, cheap=True)
 def div(call: Call, a: Scalar, b: Scalar, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(call, a, b)
@@ -54,7 +54,7 @@ def div(call: Call, a: Scalar, b: Scalar, rounding_mode: str | None = None) -> V
     return apply("trunc", quotient if is_host(b) else rounded(quotient, call.dtype))
 
 
-@rule(aten.floor_divide)
+@rule(aten.floor_divide, cheap=True)
 def floor_divide(call: Call, a: Scalar, b: Scalar) -> Value:
     x, y = rounded(a, call.dtype), precise(b, call.dtype)
     result = apply("floor_divide", x, y)
@@ -67,30 +67,30 @@ def floor_divide(call: Call, a: Scalar, b: Scalar) -> Value:
     return where(y.eq(0) | nearly.eq(0), result, where(nearly - below > 0.5, below + 1, below))
 
 
-@rule(aten.addcmul)
+@rule(aten.addcmul, cheap=True)
 def addcmul(call: Call, base: Value, a: Value, b: Value, value: Scalar = 1) -> Value:
     x, y, z = (precise(operand, call.dtype) for operand in (a, b, base))
     return fma(x, y, z) if value == 1 else fma(lift(value, call.opmath), x * y, z)
 
 
-@rule(aten.addcdiv)
+@rule(aten.addcdiv, cheap=True)
 def addcdiv(call: Call, base: Value, a: Value, b: Value, value: Scalar = 1) -> Value:
     x, y, z = (rounded(operand, call.dtype) for operand in (a, b, base))
     return z + x / y if value == 1 else fma(lift(value, call.opmath), x / y, z)
 
 
-@rule(dynamo_fma())
+@rule(dynamo_fma(), cheap=True)
 def _multiply_add(call: Call, a: Scalar, b: Scalar, c: Scalar) -> Value:
     """What Dynamo makes of `addcmul_`, `addcdiv_` and `add_`, as in an optimizer's step."""
     return fma(*(precise(operand, call.dtype) for operand in (a, b, c)))
 
 
-@rule(aten.lerp)
+@rule(aten.lerp, cheap=True)
 def lerp(call: Call, start: Value, end: Value, weight: Scalar) -> Value:
     return apply("lerp", rounded(start, call.dtype), rounded(end, call.dtype), precise(weight, call.dtype))
 
 
-@rule(aten.pow)
+@rule(aten.pow, cheap=True)
 def power(call: Call, base: Scalar, exponent: Scalar) -> Value:
     x = rounded(base, call.dtype)
     match exponent:
@@ -109,7 +109,7 @@ def power(call: Call, base: Scalar, exponent: Scalar) -> Value:
     return apply("pow", x, rounded(exponent, call.dtype))
 
 
-@rule(aten.ldexp.Tensor)
+@rule(aten.ldexp.Tensor, cheap=True)
 def ldexp(call: Call, x: Value, exponent: Value) -> Value:
     if exponent.dtype.is_floating_point:
         return rounded(x, call.dtype) * rounded(apply("exp2", exponent.widen()), exponent.dtype).to(call.opmath)

@@ -17,7 +17,9 @@ _EXACT_IN_FLOAT32 = 2**24
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@rule(aten._to_copy, aten.clone, aten.lift_fresh_copy, aten._conj_physical, prims.convert_element_type.default)
+@rule(
+    aten._to_copy, aten.clone, aten.lift_fresh_copy, aten._conj_physical, prims.convert_element_type.default, cheap=True
+)
 def _convert(call: Call, x: Value, *description: object) -> Value:
     if call.dtype == torch.int64 and (ratio := _exact_ratio(x.node)):
         # Upsampling finds its source as `(arange(n) * 0.5).long()`. As an index map, that needs no bounds check.
@@ -26,12 +28,12 @@ def _convert(call: Call, x: Value, *description: object) -> Value:
     return x
 
 
-@rule(aten.copy.default, aten.copy_.default)
+@rule(aten.copy.default, aten.copy_.default, cheap=True)
 def _copy(call: Call, destination: Value, source: Scalar, non_blocking: bool = False) -> Scalar:
     return source
 
 
-@rule(aten.view.dtype, aten.view_copy.dtype)
+@rule(aten.view.dtype, aten.view_copy.dtype, cheap=True)
 def _view_bits(call: Call, x: Value, dtype: torch.dtype) -> Value:
     """Types of different sizes split or join elements along the last axis, lowest bytes first."""
     x = x.to(torch.uint8) if x.dtype == torch.bool else x

@@ -8,29 +8,29 @@ from fx_fuser.passes.convert.operands import Scalar
 from fx_fuser.passes.convert.registry import Call, aten, prims, rule
 
 
-@rule(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero)
-@rule(aten.empty.memory_format, aten.empty_like, aten.new_empty)
-@rule(aten.empty_strided, aten.empty_permuted, aten.new_empty_strided)
+@rule(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero, cheap=True)
+@rule(aten.empty.memory_format, aten.empty_like, aten.new_empty, cheap=True)
+@rule(aten.empty_strided, aten.empty_permuted, aten.new_empty_strided, cheap=True)
 def zeros(call: Call, *description: object) -> int:
     return 0
 
 
-@rule(aten.ones.default, aten.ones_like, aten.new_ones)
+@rule(aten.ones.default, aten.ones_like, aten.new_ones, cheap=True)
 def _ones(call: Call, *description: object) -> int:
     return 1
 
 
-@rule(aten.full.default, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor)
+@rule(aten.full.default, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor, cheap=True)
 def _full(call: Call, *arguments: Scalar) -> Scalar:
     return arguments[-1]
 
 
-@rule(aten.arange.default)
+@rule(aten.arange.default, cheap=True)
 def _count(call: Call, end: Scalar) -> Value:
     return positions(call.shape, 0)
 
 
-@rule(aten.arange.start, aten.arange.start_step)
+@rule(aten.arange.start, aten.arange.start_step, cheap=True)
 def _arange(call: Call, start: Scalar, end: Scalar | None, step: Scalar = 1) -> Value:
     dtype = call.opmath if call.dtype.is_floating_point else torch.int64
     steps = positions(call.shape, 0).to(dtype)
@@ -39,12 +39,12 @@ def _arange(call: Call, start: Scalar, end: Scalar | None, step: Scalar = 1) -> 
     return steps if start == 0 else steps + lift(start, dtype)
 
 
-@rule(prims.iota.default)
+@rule(prims.iota.default, cheap=True)
 def _iota(call: Call, length: Index, start: Index, step: Index, requires_grad: bool) -> Value:
     return positions(call.shape, 0) * step + start
 
 
-@rule(aten.linspace.default)
+@rule(aten.linspace.default, cheap=True)
 def _linspace(call: Call, start: Scalar, end: Scalar, steps: Index) -> Scalar:
     """Each half counts from its own end, so that both ends are exact."""
     if steps == 1:
@@ -57,6 +57,6 @@ def _linspace(call: Call, start: Scalar, end: Scalar, steps: Index) -> Scalar:
     return where(position < steps // 2, fma(step, position.to(dtype), first), fma(step, from_last, last))
 
 
-@rule(aten.eye)
+@rule(aten.eye, cheap=True)
 def _eye(call: Call, *sizes: Index) -> Value:
     return positions(call.shape, 0).eq(positions(call.shape, 1))

@@ -32,24 +32,24 @@ def weighted(x: Value, weight: Value | None) -> Value:
     return x if weight is None else x * weight.to(x.dtype)
 
 
-@rule(aten.mse_loss)
+@rule(aten.mse_loss, cheap=True)
 def _mse(call: Call, x: Value, target: Value, reduction: int) -> Value:
     error = _error(call, x, target)
     return _reduced(error * error, reduction)
 
 
-@rule(aten.mse_loss_backward)
+@rule(aten.mse_loss_backward, cheap=True)
 def _mse_backward(call: Call, grad: Value, x: Value, target: Value, reduction: int) -> Value:
     return _error(call, x, target) * (_per_element(call, grad, reduction) * 2)
 
 
-@rule(aten.huber_loss)
+@rule(aten.huber_loss, cheap=True)
 def _huber(call: Call, x: Value, target: Value, reduction: int, delta: Scalar) -> Value:
     distance, knee = apply("abs", _error(call, x, target)), lift(delta, call.opmath)
     return _reduced(where(distance < knee, 0.5 * distance * distance, knee * (distance - 0.5 * knee)), reduction)
 
 
-@rule(aten.huber_loss_backward)
+@rule(aten.huber_loss_backward, cheap=True)
 def _huber_backward(call: Call, grad: Value, x: Value, target: Value, reduction: int, delta: Scalar) -> Value:
     knee = lift(delta, call.opmath)
     return apply("minimum", apply("maximum", _error(call, x, target), -knee), knee) * _per_element(
@@ -57,31 +57,31 @@ def _huber_backward(call: Call, grad: Value, x: Value, target: Value, reduction:
     )
 
 
-@rule(aten.smooth_l1_loss)
+@rule(aten.smooth_l1_loss, cheap=True)
 def _smooth_l1(call: Call, x: Value, target: Value, reduction: int, beta: Scalar) -> Value:
     distance, knee = apply("abs", _error(call, x, target)), lift(beta, call.opmath)
     return _reduced(where(distance < knee, distance * distance * (0.5 / knee), distance - 0.5 * knee), reduction)
 
 
-@rule(aten.smooth_l1_loss_backward)
+@rule(aten.smooth_l1_loss_backward, cheap=True)
 def _smooth_l1_backward(call: Call, grad: Value, x: Value, target: Value, reduction: int, beta: Scalar) -> Value:
     error, knee = _error(call, x, target), lift(beta, call.opmath)
     slope = where(error < -knee, -1, where(error > knee, 1, error / knee))
     return slope * _per_element(call, grad, reduction)
 
 
-@rule(aten.soft_margin_loss)
+@rule(aten.soft_margin_loss, cheap=True)
 def _soft_margin(call: Call, x: Value, target: Value, reduction: int) -> Value:
     return _reduced(apply("log1p", apply("exp", -x.widen() * rounded(target, call.dtype))), reduction)
 
 
-@rule(aten.soft_margin_loss_backward)
+@rule(aten.soft_margin_loss_backward, cheap=True)
 def _soft_margin_backward(call: Call, grad: Value, x: Value, target: Value, reduction: int) -> Value:
     against = -rounded(target, call.dtype)
     return against * apply("sigmoid", x.widen() * against) * _per_element(call, grad, reduction)
 
 
-@rule(aten.binary_cross_entropy)
+@rule(aten.binary_cross_entropy, cheap=True)
 def _binary_cross_entropy(call: Call, x: Value, target: Value, weight: Value | None, reduction: int) -> Value:
     p, t = x.widen(), rounded(target, call.dtype).reshape(x.shape)
     log_p, log_q = (apply("maximum", log, -100) for log in (apply("log", p), apply("log1p", -p)))
@@ -91,7 +91,7 @@ def _binary_cross_entropy(call: Call, x: Value, target: Value, weight: Value | N
     return _reduced(weighted(fma(t - 1, log_q, zero - t * log_p), weight), reduction)
 
 
-@rule(aten.binary_cross_entropy_backward)
+@rule(aten.binary_cross_entropy_backward, cheap=True)
 def _binary_cross_entropy_backward(
     call: Call, grad: Value, x: Value, target: Value, weight: Value | None, reduction: int
 ) -> Value:
@@ -100,7 +100,7 @@ def _binary_cross_entropy_backward(
     return weighted(slope * _per_element(call, grad, reduction), weight)
 
 
-@rule(aten.binary_cross_entropy_with_logits)
+@rule(aten.binary_cross_entropy_with_logits, cheap=True)
 def _binary_cross_entropy_with_logits(
     call: Call, x: Value, target: Value, weight: Value | None, positive_weight: Value | None, reduction: int
 ) -> Value:

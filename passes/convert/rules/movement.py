@@ -11,19 +11,19 @@ from fx_fuser.passes.convert.registry import Call, aten, rule
 from fx_fuser.passes.convert.rules.views import slice_start
 
 
-@rule(aten.cat)
+@rule(aten.cat, cheap=True)
 def _cat(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     filled = [piece.to(call.dtype) for piece in pieces if 0 not in piece.shape]
     return concat(filled, axis_of(dim, len(call.shape)))
 
 
-@rule(aten.stack)
+@rule(aten.stack, cheap=True)
 def _stack(call: Call, pieces: Sequence[Value], dim: int) -> Value:
     axis = axis_of(dim, len(call.shape))
     return concat([piece.to(call.dtype).reshape(resized(call.shape, axis, 1)) for piece in pieces], axis)
 
 
-@rule(aten.roll)
+@rule(aten.roll, cheap=True)
 def _roll(call: Call, x: Value, shifts: Sequence[Index], dims: Sequence[int]) -> Value:
     rolled = x if dims and x.rank else x.reshape([ix.product(x.shape)])
     for shift, dim in zip(shifts, dims or [0], strict=True):
@@ -34,7 +34,7 @@ def _roll(call: Call, x: Value, shifts: Sequence[Index], dims: Sequence[int]) ->
     return rolled.reshape(call.shape)
 
 
-@rule(aten.slice_scatter)
+@rule(aten.slice_scatter, cheap=True)
 def _slice_scatter(
     call: Call, base: Value, source: Value, dim: int, start: Index | None, end: Index | None, step: Index
 ) -> Value:
@@ -64,14 +64,14 @@ def _interleave(source: Value, base: Value, axis: int, first: Index, step: Index
     return where(iota(shape, lambda index: index[axis] % step).eq(0), spread, base.narrow(axis, first, length))
 
 
-@rule(aten.select_scatter)
+@rule(aten.select_scatter, cheap=True)
 def _select_scatter(call: Call, base: Value, source: Value, dim: int, position: Index) -> Value:
     axis = axis_of(dim, base.rank)
     row = source.place(base.rank, [other for other in range(base.rank) if other != axis])
     return _slice_scatter(call, base, row, axis, from_end(position, base.shape[axis]), None, 1)
 
 
-@rule(aten.diagonal_scatter)
+@rule(aten.diagonal_scatter, cheap=True)
 def _diagonal_scatter(call: Call, base: Value, source: Value, offset: int, first: int, second: int) -> Value:
     rows, columns = axis_of(first, base.rank), axis_of(second, base.rank)
     if source.shape[-1] == 0:
@@ -89,32 +89,32 @@ def _zeros(call: Call) -> Value:
     return lift(0, call.dtype).expand(call.shape)
 
 
-@rule(aten.slice_backward)
+@rule(aten.slice_backward, cheap=True)
 def _slice_backward(call: Call, grad: Value, shape: Shape, dim: int, start: Index, end: Index, step: Index) -> Value:
     return _slice_scatter(call, _zeros(call), grad, dim, start, end, step)
 
 
-@rule(aten.select_backward)
+@rule(aten.select_backward, cheap=True)
 def _select_backward(call: Call, grad: Value, shape: Shape, dim: int, position: Index) -> Value:
     return _select_scatter(call, _zeros(call), grad, dim, position)
 
 
-@rule(aten.diagonal_backward)
+@rule(aten.diagonal_backward, cheap=True)
 def _diagonal_backward(call: Call, grad: Value, shape: Shape, offset: int, first: int, second: int) -> Value:
     return _diagonal_scatter(call, _zeros(call), grad, offset, first, second)
 
 
-@rule(aten.diag_embed)
+@rule(aten.diag_embed, cheap=True)
 def _diag_embed(call: Call, x: Value, offset: int, first: int, second: int) -> Value:
     return _diagonal_scatter(call, _zeros(call), x, offset, first, second)
 
 
-@rule(aten.tril)
+@rule(aten.tril, cheap=True)
 def _tril(call: Call, x: Value, diagonal: Index) -> Value:
     return where(positions(x.shape, -1) <= iota(x.shape, lambda index: index[-2] + diagonal), x, 0)
 
 
-@rule(aten.triu)
+@rule(aten.triu, cheap=True)
 def _triu(call: Call, x: Value, diagonal: Index) -> Value:
     return where(positions(x.shape, -1) >= iota(x.shape, lambda index: index[-2] + diagonal), x, 0)
 
@@ -129,7 +129,7 @@ def _trim(x: Value, axis: int, before: Index, after: Index) -> Value:
     return x.pad(axis, ix.minimum(before, 0), ix.minimum(after, 0))
 
 
-@rule(aten.constant_pad_nd)
+@rule(aten.constant_pad_nd, cheap=True)
 def _constant_pad(call: Call, x: Value, amounts: Sequence[Index], value: Scalar) -> Value:
     for axis, before, after in _margins(x.rank, amounts):
         low, high = (lift(value, x.dtype).expand(resized(x.shape, axis, ix.maximum(n, 0))) for n in (before, after))
@@ -137,7 +137,7 @@ def _constant_pad(call: Call, x: Value, amounts: Sequence[Index], value: Scalar)
     return x
 
 
-@rule(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
+@rule(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d, cheap=True)
 def _reflection_pad(call: Call, x: Value, amounts: Sequence[Index]) -> Value:
     for axis, before, after in _margins(x.rank, amounts):
         low, high = ix.maximum(before, 0), ix.maximum(after, 0)
@@ -146,7 +146,7 @@ def _reflection_pad(call: Call, x: Value, amounts: Sequence[Index]) -> Value:
     return x
 
 
-@rule(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
+@rule(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d, cheap=True)
 def _replication_pad(call: Call, x: Value, amounts: Sequence[Index]) -> Value:
     for axis, before, after in _margins(x.rank, amounts):
         low, high = ix.maximum(before, 0), ix.maximum(after, 0)

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from fx_fuser.compat.internals import OpOverload, OpOverloadPacket
 from fx_fuser.ir.dtypes import is_narrow_float
 from fx_fuser.ir.ops import OPS
 from fx_fuser.ir.tensor import build, compound
@@ -12,6 +13,8 @@ from fx_fuser.ir.tensor.build import require
 from fx_fuser.ir.tensor.value import Value, apply, lift, where
 from fx_fuser.passes.convert.operands import Scalar, common_dtype, constant, rounded, static
 from fx_fuser.passes.convert.registry import Call, aten, has_rule, overloads, rule
+
+_CHEAP_INSTRUCTIONS = 32  # which takes in tanh and erf, and leaves out the special functions
 
 # Ops that are a row of the IR's table under another name.
 _ROW_OF = {
@@ -30,6 +33,10 @@ def _row(name: str, call: Call, *operands: Scalar) -> Value:
     return apply(name, *(rounded(x, call.dtype) for x in operands))
 
 
+def _register_row(name: str, *targets: OpOverload | OpOverloadPacket) -> None:
+    rule(*targets, cheap=OPS[name].cost <= _CHEAP_INSTRUCTIONS)(partial(_row, name))
+
+
 def register_remaining_rows() -> None:
     """A row that is named after an op with no rule of its own is that op, applied in the dtype of its result."""
     for name in OPS:
@@ -38,7 +45,7 @@ def register_remaining_rows() -> None:
             and (targets := list(overloads(getattr(aten, name))))
             and not any(map(has_rule, targets))
         ):
-            rule(*targets)(partial(_row, name))
+            _register_row(name, *targets)
 
 
 def _to_integer(name: str, call: Call, x: Value) -> Value:
@@ -59,33 +66,33 @@ def _classify(name: str, call: Call, x: Value) -> Value | bool:
 
 
 for _name, _row_name in _ROW_OF.items():
-    rule(getattr(aten, _name))(partial(_row, _row_name))
+    _register_row(_row_name, getattr(aten, _name))
 for _name in ("floor", "ceil", "trunc", "round"):
-    rule(getattr(aten, _name).default)(partial(_to_integer, _name))
+    rule(getattr(aten, _name).default, cheap=True)(partial(_to_integer, _name))
 for _name, _row_name in {"eq": "eq", "ne": "ne", "lt": "lt", "le": "le", "gt": "lt", "ge": "le"}.items():
-    rule(getattr(aten, _name))(partial(_compare, _row_name, _name != _row_name))
+    rule(getattr(aten, _name), cheap=True)(partial(_compare, _row_name, _name != _row_name))
 for _name in ("and", "or", "xor", "not"):
-    rule(getattr(aten, f"logical_{_name}"))(partial(_logical, f"bitwise_{_name}"))
+    rule(getattr(aten, f"logical_{_name}"), cheap=True)(partial(_logical, f"bitwise_{_name}"))
 for _name in ("isnan", "isinf"):
-    rule(getattr(aten, _name))(partial(_classify, _name))
+    rule(getattr(aten, _name), cheap=True)(partial(_classify, _name))
 
 
-@rule(aten.exp)
+@rule(aten.exp, cheap=True)
 def _exp(call: Call, x: Value) -> Value:
     return compound.exp(rounded(x, call.dtype), exact=call.exact_math or not call.inside_compound)
 
 
-@rule(aten.where.self)
+@rule(aten.where.self, cheap=True)
 def _where(call: Call, condition: Value, a: Scalar, b: Scalar) -> Value:
     return where(condition.to(torch.bool), lift(a, call.dtype), lift(b, call.dtype))
 
 
-@rule(aten.masked_fill)
+@rule(aten.masked_fill, cheap=True)
 def _masked_fill(call: Call, x: Value, mask: Value, value: Scalar) -> Value:
     return where(mask, lift(value, call.dtype), x)
 
 
-@rule(aten.clamp)
+@rule(aten.clamp, cheap=True)
 def clamp(call: Call, x: Value, low: Scalar | None, high: Scalar | None) -> Value:
     x = rounded(x, call.dtype)
     for name, limit in (("maximum", low), ("minimum", high)):
@@ -94,22 +101,22 @@ def clamp(call: Call, x: Value, low: Scalar | None, high: Scalar | None) -> Valu
     return x
 
 
-@rule(aten.signbit)
+@rule(aten.signbit, cheap=True)
 def _signbit(call: Call, x: Value) -> Value:
     return apply("signbit", x.widen())
 
 
-@rule(aten.isposinf)
+@rule(aten.isposinf, cheap=True)
 def _isposinf(call: Call, x: Value) -> Value | bool:
     return x.dtype.is_floating_point and x.widen().eq(math.inf)
 
 
-@rule(aten.isneginf)
+@rule(aten.isneginf, cheap=True)
 def _isneginf(call: Call, x: Value) -> Value | bool:
     return x.dtype.is_floating_point and x.widen().eq(-math.inf)
 
 
-@rule(aten.nan_to_num)
+@rule(aten.nan_to_num, cheap=True)
 def _nan_to_num(call: Call, x: Value, nan: Scalar | None, high: Scalar | None, low: Scalar | None) -> Value:
     if not x.dtype.is_floating_point:
         return x
@@ -123,7 +130,7 @@ def _nan_to_num(call: Call, x: Value, nan: Scalar | None, high: Scalar | None, l
     return x
 
 
-@rule(aten.nextafter)
+@rule(aten.nextafter, cheap=True)
 def _nextafter(call: Call, a: Value, b: Value) -> Value:
     if not is_narrow_float(call.dtype):
         return _row("nextafter", call, a, b)
@@ -135,7 +142,7 @@ def _nextafter(call: Call, a: Value, b: Value) -> Value:
     return where(x.eq(y), y, where((x < y) | (x > y), result, math.nan))
 
 
-@rule(aten.round.decimals)
+@rule(aten.round.decimals, cheap=True)
 def _round_decimals(call: Call, x: Value, decimals: int) -> Value:
     require(x.dtype.is_floating_point, "it rounds integers to decimals")
     scale = rounded(10.0 ** abs(static(decimals, "decimals")), call.dtype)
@@ -143,40 +150,40 @@ def _round_decimals(call: Call, x: Value, decimals: int) -> Value:
     return apply(back, apply("round", rounded(apply(there, x.widen(), scale), call.dtype)), scale)
 
 
-@rule(aten.heaviside)
+@rule(aten.heaviside, cheap=True)
 def _heaviside(call: Call, x: Value, at_zero: Value) -> Value:
     return where(x.widen().eq(0), at_zero.to(call.dtype), (x.widen() > 0).to(call.dtype))
 
 
-@rule(aten.angle)
+@rule(aten.angle, cheap=True)
 def _angle(call: Call, x: Value) -> Value:
     x = rounded(x, call.dtype)
     return where(x.ne(x), x, where(x < 0, lift(math.pi, x.dtype), 0))
 
 
-@rule(aten.deg2rad)
+@rule(aten.deg2rad, cheap=True)
 def _deg2rad(call: Call, x: Value) -> Value:
     return rounded(x, call.dtype) * (math.pi / 180)
 
 
-@rule(aten.rad2deg)
+@rule(aten.rad2deg, cheap=True)
 def _rad2deg(call: Call, x: Value) -> Value:
     return rounded(x, call.dtype) * (180 / math.pi)
 
 
-@rule(aten.special_entr)
+@rule(aten.special_entr, cheap=True)
 def _entropy(call: Call, x: Value) -> Value:
     x = rounded(x, call.dtype)
     return where(x < 0, -math.inf, where(x.eq(0), 0, -x * apply("log", x)))
 
 
-@rule(aten.special_spherical_bessel_j0)
+@rule(aten.special_spherical_bessel_j0, cheap=True)
 def _spherical_bessel_j0(call: Call, x: Value) -> Value:
     x = rounded(x, call.dtype)
     return where(apply("isinf", x), 0, where(x.eq(0), 1, apply("sin", x) / x))
 
 
-@rule(aten.logit)
+@rule(aten.logit, cheap=True)
 def _logit(call: Call, x: Value, eps: Scalar | None) -> Value:
     x = rounded(x, call.dtype)
     if eps is not None and constant(eps, "eps") >= 0:
@@ -185,7 +192,7 @@ def _logit(call: Call, x: Value, eps: Scalar | None) -> Value:
     return apply("log", x / (1 - x))
 
 
-@rule(aten.logit_backward)
+@rule(aten.logit_backward, cheap=True)
 def _logit_backward(call: Call, grad: Value, x: Value, eps: Scalar | None) -> Value:
     x = rounded(x, call.dtype)
     clamped = eps is not None and constant(eps, "eps") >= 0
@@ -193,6 +200,6 @@ def _logit_backward(call: Call, grad: Value, x: Value, eps: Scalar | None) -> Va
     return where((x < low) | (x > 1 - low), 0 if clamped else math.nan, rounded(grad, call.dtype) / (x * (1 - x)))
 
 
-@rule(aten.native_dropout_backward, aten._masked_scale)
+@rule(aten.native_dropout_backward, aten._masked_scale, cheap=True)
 def _dropout_backward(call: Call, grad: Value, mask: Value, scale: Scalar) -> Value:
     return mask.to(call.opmath) * grad.to(call.opmath) * lift(scale, call.opmath)

@@ -69,7 +69,7 @@ def _distribution(op: OpOverload) -> Callable[[Callable[..., Value]], object]:
     def register(function: Callable[..., Value]) -> object:
         sources = _SOURCE.count(",") + 1
 
-        @rule(op)
+        @rule(op, cheap=True)
         def convert(call: Call, *arguments: Any) -> Value:
             return function(call, _draw(*arguments[:sources]), *arguments[sources:])
 

@@ -12,23 +12,32 @@ from fx_fuser.passes.convert.operands import axis_of, from_end, static
 from fx_fuser.passes.convert.registry import Call, Operand, aten, rule
 
 
-@rule(aten.alias, aten.alias_copy, aten.detach, aten.detach_copy, aten.lift_fresh, aten.expand, aten.expand_copy)
+@rule(
+    aten.alias,
+    aten.alias_copy,
+    aten.detach,
+    aten.detach_copy,
+    aten.lift_fresh,
+    aten.expand,
+    aten.expand_copy,
+    cheap=True,
+)
 def _expand(call: Call, x: Value, *description: object) -> Value:
     return x
 
 
-@rule(aten.view.default, aten.view_copy.default, aten._unsafe_view, aten._reshape_alias, aten._reshape_copy)
-@rule(aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy)
+@rule(aten.view.default, aten.view_copy.default, aten._unsafe_view, aten._reshape_alias, aten._reshape_copy, cheap=True)
+@rule(aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy, cheap=True)
 def _reshape(call: Call, x: Value, *description: object) -> Value:
     return x.reshape(call.shape)
 
 
-@rule(aten.permute, aten.permute_copy)
+@rule(aten.permute, aten.permute_copy, cheap=True)
 def _permute(call: Call, x: Value, dims: Sequence[int]) -> Value:
     return x.permute([axis_of(dim, x.rank) for dim in dims])
 
 
-@rule(aten.transpose, aten.transpose_copy, aten.t, aten.t_copy)
+@rule(aten.transpose, aten.transpose_copy, aten.t, aten.t_copy, cheap=True)
 def _transpose(call: Call, x: Value, first: int = 0, second: int = -1) -> Value:
     a, b = axis_of(first, x.rank), axis_of(second, x.rank)
     return x.permute([{a: b, b: a}.get(axis, axis) for axis in range(x.rank)])
@@ -39,23 +48,23 @@ def slice_start(start: Index | None, extent: Index) -> Index:
     return 0 if start is None else ix.maximum(from_end(start, extent), 0)
 
 
-@rule(aten.slice.Tensor, aten.slice_copy)
+@rule(aten.slice.Tensor, aten.slice_copy, cheap=True)
 def _slice(call: Call, x: Value, dim: int, start: Index | None, end: Index | None, step: Index = 1) -> Value:
     axis = axis_of(dim, x.rank)
     return x.narrow(axis, slice_start(start, x.shape[axis]), call.shape[axis], step)
 
 
-rule(aten.narrow_copy)(_slice)
+rule(aten.narrow_copy, cheap=True)(_slice)
 
 
-@rule(aten.select, aten.select_copy)
+@rule(aten.select, aten.select_copy, cheap=True)
 def _select(call: Call, x: Value, dim: int, position: Index) -> Value:
     axis = axis_of(dim, x.rank)
     return x.select(axis, from_end(position, x.shape[axis]))
 
 
-@rule(aten.split.Tensor, aten.split_copy, aten.unsafe_split)
-@rule(aten.split_with_sizes, aten.split_with_sizes_copy, aten.unsafe_split_with_sizes)
+@rule(aten.split.Tensor, aten.split_copy, aten.unsafe_split, cheap=True)
+@rule(aten.split_with_sizes, aten.split_with_sizes_copy, aten.unsafe_split_with_sizes, cheap=True)
 def _split(call: Call, x: Value, sizes: object, dim: int) -> list[Value]:
     axis = axis_of(dim, x.rank)
     lengths = [result.shape[axis] for result in call.results if result]
@@ -63,12 +72,12 @@ def _split(call: Call, x: Value, sizes: object, dim: int) -> list[Value]:
     return [x.narrow(axis, start, length) for start, length in zip(starts, lengths, strict=True)]
 
 
-@rule(aten.unbind, aten.unbind_copy)
+@rule(aten.unbind, aten.unbind_copy, cheap=True)
 def _unbind(call: Call, x: Value, dim: int) -> list[Value]:
     return [x.select(axis_of(dim, x.rank), position) for position in range(len(call.results))]
 
 
-@rule(aten.diagonal, aten.diagonal_copy)
+@rule(aten.diagonal, aten.diagonal_copy, cheap=True)
 def _diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Value:
     starts = {axis_of(first, x.rank): ix.maximum(-offset, 0), axis_of(second, x.rank): ix.maximum(offset, 0)}
 
@@ -79,7 +88,7 @@ def _diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Val
     return x.reindex(call.shape, source)
 
 
-@rule(aten.unfold, aten.unfold_copy)
+@rule(aten.unfold, aten.unfold_copy, cheap=True)
 def _unfold(call: Call, x: Value, dim: int, size: Index, step: Index) -> Value:
     axis = axis_of(dim, x.rank)
     if x.rank == 0:
@@ -87,20 +96,20 @@ def _unfold(call: Call, x: Value, dim: int, size: Index, step: Index) -> Value:
     return x.reindex(call.shape, lambda i: (*i[:axis], i[axis] * step + i[-1], *i[axis + 1 : -1]))
 
 
-@rule(aten.flip)
+@rule(aten.flip, cheap=True)
 def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     for dim in dims if x.rank else ():
         x = x.flip(axis_of(dim, x.rank))
     return x
 
 
-@rule(aten.repeat)
+@rule(aten.repeat, cheap=True)
 def _repeat(call: Call, x: Value, repeats: Sequence[Index]) -> Value:
     added = len(call.shape) - x.rank
     return x.reindex(call.shape, lambda index: [i % n for i, n in zip(index[added:], x.shape, strict=True)])
 
 
-@rule(aten.pixel_shuffle)
+@rule(aten.pixel_shuffle, cheap=True)
 def _pixel_shuffle(call: Call, x: Value, factor: int) -> Value:
     def source(index: Shape) -> Shape:
         *batch, channel, row, column = index
@@ -109,7 +118,7 @@ def _pixel_shuffle(call: Call, x: Value, factor: int) -> Value:
     return x.reindex(call.shape, source)
 
 
-@rule(aten.pixel_unshuffle)
+@rule(aten.pixel_unshuffle, cheap=True)
 def _pixel_unshuffle(call: Call, x: Value, factor: int) -> Value:
     def source(index: Shape) -> Shape:
         *batch, channel, row, column = index
@@ -119,19 +128,19 @@ def _pixel_unshuffle(call: Call, x: Value, factor: int) -> Value:
     return x.reindex(call.shape, source)
 
 
-@rule(aten.channel_shuffle)
+@rule(aten.channel_shuffle, cheap=True)
 def _channel_shuffle(call: Call, x: Value, groups: int) -> Value:
     width = x.shape[1] // static(groups, "number of groups")
     return x.reindex(call.shape, lambda i: (i[0], i[1] % groups * width + i[1] // groups, *i[2:]))
 
 
-@rule(aten.as_strided, aten.as_strided_copy)
+@rule(aten.as_strided, aten.as_strided_copy, cheap=True)
 def _as_strided(call: Call, x: Operand, shape: Shape, strides: Shape, offset: Index | None) -> Value:
     storage, start = x.permute(_memory_order(x)), _start_inside(x, shape, strides, offset)
     return storage.reshape([ix.product(x.shape)]).reindex(call.shape, lambda index: [start + ix.dot(index, strides)])
 
 
-@rule(aten.as_strided_scatter)
+@rule(aten.as_strided_scatter, cheap=True)
 def _as_strided_scatter(
     call: Call, x: Operand, source: Value, shape: Shape, strides: Shape, offset: Index | None
 ) -> Value:
