@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from workloads import Inputs
-from yardstick import make_step, seeds_for
+from yardstick import make_step, seeds_for, workloads_in
 
 from fx_fuser import toolchain
 from fx_fuser.backend import compile_module
