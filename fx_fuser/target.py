@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 WARP = 32
 VECTOR_BYTES = 16  # the widest access that one thread can make
+FIRST_WITH_CLUSTERS = 90
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,11 +16,11 @@ class Target:
     threads_per_sm: int = 2048
     shared_bytes: int = 227 * 1024  # the most that one block can ask for
     l2_bytes: int = 50 << 20
+    max_cluster: int = 8  # how many blocks can read each other's shared memory; a power of two
 
-    @property
-    def max_cluster(self) -> int:
-        """How many blocks can read each other's shared memory."""
-        return 8 if self.arch >= 90 else 1
+    def __post_init__(self) -> None:
+        if self.arch < FIRST_WITH_CLUSTERS:
+            object.__setattr__(self, "max_cluster", 1)
 
     @property
     def resident_threads(self) -> int:

@@ -11,9 +11,11 @@ import torch
 
 from fx_fuser.codegen.kernel import Kernel
 from fx_fuser.errors import FuserError
+from fx_fuser.runtime.devices import device_of
 from fx_fuser.target import Target
 from fx_fuser.toolchain import cache, error_text, toolkit, workspace
 from fx_fuser.toolchain.builder import OLDEST_ARCH, choose
+from fx_fuser.toolchain.cards import ROCM_NOTICE
 from fx_fuser.toolchain.nvrtc import find_nvrtc
 
 OLDEST_TORCH = "2.11"
@@ -84,6 +86,8 @@ def _attempt(check: Callable[[], str], otherwise: Literal["warning", "FAILED"]) 
 def _torch() -> Finding:
     if torch.__version__ < OLDEST_TORCH:  # a TorchVersion, which compares as a version
         return Finding("FAILED", f"{torch.__version__} is too old: run `pip install 'torch>={OLDEST_TORCH}'`")
+    if torch.version.hip:
+        return Finding("FAILED", f"{torch.__version__}: {ROCM_NOTICE}")
     return Finding(
         "ok", f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU only")
     )
@@ -93,10 +97,13 @@ def _gpu() -> Finding:
     if not torch.cuda.is_available():
         remedy = "check the driver with `nvidia-smi`" if torch.version.cuda else "install a CUDA build of torch"
         return Finding("warning", f"none found: {remedy}, or set FX_FUSER_EMULATE=1 to run kernels on the CPU")
-    text = f"{torch.cuda.get_device_name()}, sm_{_target().arch}"
-    if _target().arch < OLDEST_ARCH:
+    if torch.version.hip:
+        return Finding("warning", f"{torch.cuda.get_device_name()}, which does not run CUDA")
+    target = _target()
+    text = f"{torch.cuda.get_device_name()}, sm_{target.arch}"
+    if target.arch < OLDEST_ARCH:
         return Finding("FAILED", f"{text}: fx_fuser needs sm_{OLDEST_ARCH} or later")
-    return Finding("ok", text)
+    return Finding("ok", f"{text}, clusters of up to {target.max_cluster} blocks" if target.max_cluster > 1 else text)
 
 
 def _nvcc() -> str:
@@ -124,8 +131,8 @@ def _probe() -> str:
         image = compiler.compile([PROBE], target)
     (launch,) = compiler.load(image, [PROBE], target)
     built = f"built for sm_{target.arch} with {compiler.name} in {time.monotonic() - start:.1f} s"
-    if not torch.cuda.is_available():
-        return f"{built}; not run, as there is no GPU"
+    if not _has_cuda():
+        return f"{built}; not run, as there is no NVIDIA GPU"
     out = torch.zeros(PROBE.threads, dtype=torch.int32, device="cuda")
     if code := launch(struct.pack("@QQP", 1, torch.cuda.current_stream().cuda_stream, out.data_ptr())):
         raise FuserError(f"{built}, but its launch failed with {error_text(code)}")
@@ -134,8 +141,9 @@ def _probe() -> str:
     return f"{built}, and ran correctly"
 
 
+def _has_cuda() -> bool:
+    return torch.cuda.is_available() and not torch.version.hip
+
+
 def _target() -> Target:
-    if not torch.cuda.is_available():
-        return Target()
-    major, minor = torch.cuda.get_device_capability()
-    return Target(arch=10 * major + minor)
+    return device_of(torch.device("cuda", torch.cuda.current_device())).target if _has_cuda() else Target()

@@ -1,8 +1,9 @@
 """From kernels to functions that launch them."""
 
 from fx_fuser.toolchain.builder import CompilerName, build
+from fx_fuser.toolchain.cards import declines_rocm, largest_cluster
 from fx_fuser.toolchain.compiler import Launcher
 from fx_fuser.toolchain.nvcc import compile_only
 from fx_fuser.toolchain.status import error_text
 
-__all__ = ["CompilerName", "Launcher", "build", "compile_only", "error_text"]
+__all__ = ["CompilerName", "Launcher", "build", "compile_only", "declines_rocm", "error_text", "largest_cluster"]

@@ -1,7 +1,7 @@
 """What the two compilers have in common."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -38,6 +38,16 @@ def device_source(kernels: Sequence[Kernel]) -> str:
     """The prelude and the kernels, marked so that an error gives a kernel's name and a line of its own text."""
     pieces = [("prelude", prelude()), *((kernel.name, kernel.source) for kernel in kernels)]
     return "".join(f'#line 1 "{name}.cu"\n{text}\n' for name, text in pieces)
+
+
+def arch_to_build(arch: int, known: Callable[[], Collection[int]]) -> int:
+    """The GPU's own architecture or, if the compiler does not know it, the first of its family.
+
+    A binary runs on the later members of its family: CUDA 12.8 has no sm_103, and its sm_100 serves. Asking what the
+    compiler knows may take a subprocess, so the first of a family does without.
+    """
+    base = arch - arch % 10
+    return arch if arch == base or arch in known() else base
 
 
 def starts_early(target: Target) -> bool:

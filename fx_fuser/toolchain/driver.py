@@ -21,6 +21,7 @@ INVALID_VALUE = 1
 MAX_DYNAMIC_SHARED_BYTES = 8
 CLUSTER_DIMENSION = 4
 PROGRAMMATIC_STREAM_SERIALIZATION = 6
+END, BUFFER_POINTER, BUFFER_SIZE = 0, 1, 2  # CU_LAUNCH_PARAM_*
 INVALID_CONFIGURATION = 9  # the runtime's code for an impossible grid
 
 
@@ -52,7 +53,7 @@ def driver() -> ctypes.CDLL:
         raise ToolchainError(f"the NVIDIA driver was not found: {error}") from error
 
 
-class _Failure(Exception):
+class DriverError(Exception):
     """Carries a CUDA error code."""
 
 
@@ -68,14 +69,14 @@ class _Call:
         array = (Attribute * 2)(*attributes)
         self.config = Config(0, (1, 1), (kernel.threads, 1, 1), kernel.shared_bytes, None, array, len(attributes))
 
-        offsets, end = _parameter_layout(function)
         packed = struct.calcsize("@" + kernel.signature)
+        end = _parameter_bytes(function) if hasattr(driver(), "cuFuncGetParamInfo") else packed  # from CUDA 12.4 on
         if (packed + 7) // 8 != (end + 7) // 8:  # `struct` leaves out the padding at the end
             raise ToolchainError(f"the signature of {kernel.name} does not match its parameters")
-        self.buffer = ctypes.create_string_buffer(HEADER.size + max(end, packed))
+        self.buffer, self.size = ctypes.create_string_buffer(HEADER.size + max(end, packed)), c_size_t(end)
         start = ctypes.addressof(self.buffer) + HEADER.size
-        pointers = (c_void_p * (len(offsets) + 1))(*(start + offset for offset in offsets))
-        self.arguments = (byref(self.config), function, pointers, None)
+        extra = (c_void_p * 5)(BUFFER_POINTER, start, BUFFER_SIZE, ctypes.addressof(self.size), END)
+        self.arguments = (byref(self.config), function, None, extra if end else None)
 
 
 class DriverLauncher:
@@ -97,7 +98,7 @@ class DriverLauncher:
             place = (context, threading.get_ident())
             if place not in self.calls:
                 self.calls[place] = _Call(self._function(context), self.kernel, self.target)
-        except _Failure as failure:
+        except DriverError as failure:
             return int(failure.args[0])
         call = self.calls[place]
         call.config.blocks = blocks
@@ -107,39 +108,48 @@ class DriverLauncher:
 
     def _function(self, context: int | None) -> c_void_p:
         if context not in self.functions:
-            module, function = c_void_p(), c_void_p()
-            _check(driver().cuModuleLoadData(byref(module), self.image))
-            _check(driver().cuModuleGetFunction(byref(function), module, self.kernel.name.encode()))
-            if self.kernel.shared_bytes:
-                _check(driver().cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_BYTES, self.kernel.shared_bytes))
-            self.functions[context] = function
+            self.functions[context] = load_function(self.image, self.kernel.name, self.kernel.shared_bytes)
         return self.functions[context]
+
+
+def load_function(image: bytes, name: str, shared_bytes: int) -> c_void_p:
+    """A kernel of a cubin or of PTX, loaded into the current context and allowed this much shared memory."""
+    module, function = c_void_p(), c_void_p()
+    check(driver().cuModuleLoadData(byref(module), image))
+    check(driver().cuModuleGetFunction(byref(function), module, name.encode()))
+    if shared_bytes:
+        check(driver().cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
+    return function
+
+
+def primary_context(index: int) -> c_void_p:
+    """The context in which torch runs on that GPU."""
+    device, context = c_int(), c_void_p()
+    check(driver().cuInit(0))
+    check(driver().cuDeviceGet(byref(device), index))
+    check(driver().cuDevicePrimaryCtxRetain(byref(context), device))
+    return context
 
 
 def _current_context() -> int | None:
     """A new thread has no context. The runtime would give it one by itself; the driver does not."""
     context = c_void_p()
     if driver().cuCtxGetCurrent(byref(context)) or not context:
-        device = c_int()
-        _check(driver().cuInit(0))
-        _check(driver().cuDeviceGet(byref(device), torch.cuda.current_device()))
-        _check(driver().cuDevicePrimaryCtxRetain(byref(context), device))
-        _check(driver().cuCtxSetCurrent(context))
+        context = primary_context(torch.cuda.current_device())
+        check(driver().cuCtxSetCurrent(context))
     return context.value
 
 
-def _parameter_layout(function: c_void_p) -> tuple[list[int], int]:
-    """Where each parameter starts, and where the last one ends. The driver refuses an index past the last."""
-    offsets: list[int] = []
-    offset, size, end = c_size_t(), c_size_t(), 0
-    while (status := driver().cuFuncGetParamInfo(function, c_size_t(len(offsets)), byref(offset), byref(size))) == 0:
-        offsets.append(offset.value)
-        end = offset.value + size.value
+def _parameter_bytes(function: c_void_p) -> int:
+    """Where the kernel's last parameter ends. The driver refuses an index past the last."""
+    offset, size, count, end = c_size_t(), c_size_t(), 0, 0
+    while (status := driver().cuFuncGetParamInfo(function, c_size_t(count), byref(offset), byref(size))) == 0:
+        count, end = count + 1, offset.value + size.value
     if status != INVALID_VALUE:
-        raise _Failure(status)
-    return offsets, end
+        raise DriverError(status)
+    return end
 
 
-def _check(status: int) -> None:
+def check(status: int) -> None:
     if status:
-        raise _Failure(status)
+        raise DriverError(status)

@@ -15,7 +15,7 @@ from typing import ClassVar
 from fx_fuser.codegen.kernel import Kernel
 from fx_fuser.target import Target
 from fx_fuser.toolchain import toolkit
-from fx_fuser.toolchain.compiler import Launcher, device_source, refusal, starts_early
+from fx_fuser.toolchain.compiler import Launcher, arch_to_build, device_source, refusal, starts_early
 from fx_fuser.toolchain.toolkit import Toolkit
 from fx_fuser.toolchain.workspace import open_library, workspace
 
@@ -42,7 +42,7 @@ class Nvcc:
     def fingerprint(self, target: Target) -> str:
         settings = [os.environ.get(name) for name in NVCC_VARIABLES]
         return repr(
-            (self.toolkit.fingerprint, flags(target), settings, starts_early(target), LAUNCH_HEADER.read_text())
+            (self.toolkit.fingerprint, flags(target.arch), settings, starts_early(target), LAUNCH_HEADER.read_text())
         )
 
     @contextmanager
@@ -71,7 +71,7 @@ class Nvcc:
         from torch.utils.cpp_extension import load_inline
 
         name = f"fx_fuser_{secrets.token_hex(8)}"  # a name that it has seen before is not built again
-        runtime = self.toolkit.runtime
+        runtime, arch = self.toolkit.runtime, arch_to_build(target.arch, self.toolkit.architectures)
         # load_inline goes on to list torch's libraries. They are not needed, slow to link, partly absent from a
         # CPU-only torch and not quoted, so the command is finished here and the rest of it is made a comment.
         link = [_quoted(runtime), "-Xlinker -rpath -Xlinker", _quoted(runtime.parent), f"-o {name}.so", "#"]
@@ -81,7 +81,7 @@ class Nvcc:
                     name,
                     cpp_sources="",
                     cuda_sources=library_source(kernels, target),
-                    extra_cuda_cflags=flags(target),
+                    extra_cuda_cflags=flags(arch),
                     extra_ldflags=link,
                     build_directory=str(folder),
                     is_python_module=False,
@@ -110,9 +110,9 @@ class Nvcc:
         return refusal(self.name, kernels, message or output)
 
 
-def flags(target: Target) -> list[str]:
+def flags(arch: int) -> list[str]:
     return [
-        f"-gencode=arch=compute_{target.arch},code=sm_{target.arch}",
+        f"-gencode=arch=compute_{arch},code=sm_{arch}",
         "-std=c++17",
         "--fmad=false",
         "--expt-relaxed-constexpr",
@@ -138,10 +138,11 @@ def library_source(kernels: Sequence[Kernel], target: Target) -> str:
 def compile_only(kernels: Sequence[Kernel], target: Target) -> str:
     """Compile for the target, load nothing, and return what `ptxas -v` says of registers, spills and shared memory."""
     kernels = list(dict.fromkeys(kernels))
-    nvcc = toolkit.find_toolkit().nvcc
+    found = toolkit.find_toolkit()
+    arch = arch_to_build(target.arch, found.architectures)
     with workspace() as folder:
         (folder / "kernels.cu").write_text(library_source(kernels, target), encoding="utf-8")
-        result = toolkit.run_nvcc(nvcc, [*flags(target), "-Xptxas=-v", "-c", "kernels.cu"], folder)
+        result = toolkit.run_nvcc(found.nvcc, [*flags(arch), "-Xptxas=-v", "-c", "kernels.cu"], folder)
     if result.returncode:
         raise refusal(Nvcc.name, kernels, result.stdout)
     return result.stdout

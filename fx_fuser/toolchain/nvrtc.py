@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from fx_fuser.codegen.kernel import Kernel
 from fx_fuser.errors import ToolchainError
 from fx_fuser.target import Target
-from fx_fuser.toolchain.compiler import Launcher, device_source, refusal
+from fx_fuser.toolchain.compiler import Launcher, arch_to_build, device_source, refusal
 from fx_fuser.toolchain.driver import DriverLauncher
 
 
@@ -21,16 +21,17 @@ class Nvrtc:
     largest_batch: ClassVar[int] = 1  # there is little fixed cost to share
 
     def fingerprint(self, target: Target) -> str:
-        return repr((self.version, flags(target)))
+        return repr((self.version, flags(target.arch)))
 
     def session(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def compile(self, kernels: Sequence[Kernel], target: Target) -> bytes:
+        arch = arch_to_build(target.arch, lambda: _checked(self.api.nvrtcGetSupportedArchs())[0])
         source = device_source(kernels).encode(errors="replace")
         (program,) = _checked(self.api.nvrtcCreateProgram(source, b"kernels.cu", 0, [], []))
         try:
-            options = [flag.encode() for flag in flags(target)]
+            options = [flag.encode() for flag in flags(arch)]
             (status,) = self.api.nvrtcCompileProgram(program, len(options), options)
             if status:
                 log = _fetch(program, self.api.nvrtcGetProgramLogSize, self.api.nvrtcGetProgramLog)
@@ -55,8 +56,8 @@ def find_nvrtc() -> Nvrtc:
     return Nvrtc(nvrtc, f"{major}.{minor}")
 
 
-def flags(target: Target) -> list[str]:
-    return [f"--gpu-architecture=sm_{target.arch}", "--std=c++17", "--fmad=false", "-default-device", "-w"]
+def flags(arch: int) -> list[str]:
+    return [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--fmad=false", "-default-device", "-w"]
 
 
 def _fetch(program: Any, get_size: Any, get: Any) -> bytes:

@@ -31,6 +31,11 @@ class Toolkit:
     def fingerprint(self) -> str:
         return f"{_stamp(self.nvcc)} {_stamp(self.home / 'bin' / 'nvcc')} {self.runtime}"
 
+    def architectures(self) -> list[int]:
+        """Those that nvcc can build for, such as 90 for sm_90."""
+        listing = run_nvcc(self.nvcc, ["--list-gpu-code"]).stdout
+        return [int(number) for number in re.findall(r"^sm_(\d+)$", listing, re.MULTILINE)]
+
 
 def find_toolkit() -> Toolkit:
     chosen = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]

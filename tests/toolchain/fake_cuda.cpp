@@ -15,7 +15,8 @@ std::vector<size_t> offsets, sizes;
 std::string received;
 thread_local int device = 0;
 thread_local CUcontext context = nullptr;
-int launch_status = 0;
+thread_local CUcontext pushed_over = nullptr;
+int launch_status = 0, cluster_size = 0;
 
 template <class Attribute>
 int record(const void* kernel, dim3 grid, dim3 block, size_t shared, void* stream, Attribute* attributes,
@@ -44,6 +45,7 @@ extern "C" {
 
 // For the tests.
 void reset() { calls.clear(), offsets.clear(), sizes.clear(), launch_status = 0; }
+void fit_clusters_of(int blocks) { cluster_size = blocks; }
 void expect_parameter(int offset, int size) { offsets.push_back(offset), sizes.push_back(size); }
 void fail_with(int status) { launch_status = status; }
 void use_device(int index) { device = index, context = reinterpret_cast<CUcontext>(0x100000000ull + index); }
@@ -73,6 +75,8 @@ CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* out, int index) { return *out = index, CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext* out) { return *out = context, CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext given) { return context = given, CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext given) { return pushed_over = context, context = given, CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext* out) { return *out = context, context = pushed_over, CUDA_SUCCESS; }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice index) {
   return *out = reinterpret_cast<CUcontext>(0x100000000ull + index), CUDA_SUCCESS;
@@ -80,7 +84,8 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice index) {
 
 CUresult cuModuleLoadData(CUmodule*, const void* image) {
   if (!context) return CUDA_ERROR_INVALID_CONTEXT;
-  return std::memcmp(image, "\177ELF", 4) ? CUDA_ERROR_INVALID_IMAGE : CUDA_SUCCESS;
+  const bool known = !std::memcmp(image, "\177ELF", 4) || !std::memcmp(image, ".version", 8);
+  return known ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
 }
 
 CUresult cuModuleGetFunction(CUfunction* out, CUmodule, const char* name) {
@@ -98,12 +103,24 @@ CUresult cuFuncGetParamInfo(CUfunction, size_t index, size_t* offset, size_t* si
   return *offset = offsets[index], *size = sizes[index], CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction kernel, void** arguments, void**) {
+CUresult cuOccupancyMaxPotentialClusterSize(int* out, CUfunction, const CUlaunchConfig* c) {
+  calls += "fit " + std::to_string(c->sharedMemBytes) + " on " + std::to_string(size_t(context) & 0xff) + "\n";
+  return *out = cluster_size, CUresult(launch_status);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction kernel, void**, void** extra) {
   if (!context) return CUDA_ERROR_INVALID_CONTEXT;
+  std::vector<void*> arguments;
+  if (!sizes.empty()) {
+    const bool well_formed = extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER && extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE &&
+                             extra[4] == CU_LAUNCH_PARAM_END;
+    if (!well_formed || *static_cast<size_t*>(extra[3]) != offsets.back() + sizes.back()) return CUDA_ERROR_INVALID_VALUE;
+    for (size_t offset : offsets) arguments.push_back(static_cast<char*>(extra[1]) + offset);
+  }
   return CUresult(record(kernel, dim3(c->gridDimX, c->gridDimY, c->gridDimZ),
                          dim3(c->blockDimX, c->blockDimY, c->blockDimZ), c->sharedMemBytes, c->hStream, c->attrs,
                          c->numAttrs, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                         CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, arguments));
+                         CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, arguments.data()));
 }
 
 }  // extern "C"

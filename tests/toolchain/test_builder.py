@@ -66,6 +66,21 @@ def test_nvrtc_takes_over_from_an_nvcc_that_cannot_build(nvcc, caplog):
     assert nvcc.runs() == runs and caplog.text.count("unsupported GNU version") == 1
 
 
+def test_nvcc_builds_for_the_first_of_a_family_whose_member_it_lacks(nvcc):
+    nvcc.instead('[ "$1" = --list-gpu-code ] && { echo sm_80; echo sm_86; exit; }')
+    assert "for 'sm_86'" in compile_only([kernel("a")], Target(arch=86))
+    assert "for 'sm_80'" in compile_only([kernel("a")], Target(arch=89))
+
+
+def test_a_gpu_newer_than_the_compiler_gets_its_familys_binary(compiler):
+    if compiler == "nvcc":
+        (launch,) = build([kernel("a")], Target(arch=99), compiler)
+        assert launch(NO_BLOCKS) == 0
+    else:
+        newer, base = (build([kernel("a")], Target(arch=arch), compiler)[0] for arch in (99, 90))
+        assert newer.image == base.image
+
+
 def test_nvrtc_has_a_warm_start_too(caplog):
     require("nvrtc")
     caplog.set_level(logging.INFO, "fx_fuser")

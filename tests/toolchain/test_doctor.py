@@ -1,6 +1,8 @@
 import re
 import sys
 
+import torch
+
 from fx_fuser.cli.doctor import clear_cache, doctor, show_cache
 from fx_fuser.toolchain import cache, toolkit
 
@@ -26,6 +28,12 @@ def test_what_is_missing_comes_with_a_remedy(monkeypatch):
     assert status == 1
     for remedy in ("set CUDA_HOME", "pip install ninja", "pip install cuda-bindings", "set FX_FUSER_CACHE_DIR"):
         assert remedy in text
+
+
+def test_rocm_is_named(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    text, status = doctor()
+    assert status == 1 and re.search("FAILED +torch .* ROCm", text)
 
 
 def test_clearing_removes_only_our_files():

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fx_fuser.target import Target
+from fx_fuser.runtime.devices import device_of
 from fx_fuser.toolchain import build
 from tests.toolchain.samples import kernel
 
@@ -16,8 +16,7 @@ ADD = kernel("add", body="out[blockIdx.x * 32 + threadIdx.x] += value;")
 
 
 def target():
-    major, minor = torch.cuda.get_device_capability()
-    return Target(arch=10 * major + minor)
+    return device_of(torch.device("cuda", 0)).target
 
 
 def launcher(kernel, compiler):
@@ -69,8 +68,14 @@ def test_a_large_struct(compiler):
     assert out.item() == 1000 - 479
 
 
+def test_a_whole_hopper_has_clusters_of_eight():
+    if target().arch != 90 or "MIG" in torch.cuda.get_device_name():
+        pytest.skip("needs a whole H100 or H200")
+    assert target().max_cluster == 8
+
+
 def test_clusters(compiler):
-    if target().max_cluster == 1:
+    if target().max_cluster < 4:
         pytest.skip("needs clusters")
     body = 'asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(value)); out[blockIdx.x] = value;'
     out = zeros(8)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fx_fuser.target import Target
-from fx_fuser.toolchain import build, driver, toolkit
+from fx_fuser.toolchain import build, driver, largest_cluster, toolkit
 from tests.toolchain.samples import kernel, require
 
 STREAM = 0x7F00_0000_1234
@@ -41,7 +41,21 @@ def cuda(library, monkeypatch):
     return fake
 
 
-def test_arguments_arrive_at_their_natural_alignment(cuda, compiler):
+class OldDriver:
+    """The driver as it was before CUDA 12.4."""
+
+    def __init__(self, driver):
+        self.driver = driver
+
+    def __getattr__(self, name):
+        return getattr(self.driver, "absent" if name == "cuFuncGetParamInfo" else name)
+
+
+@pytest.mark.parametrize(("compiler", "is_old"), [("nvcc", False), ("nvrtc", False), ("nvrtc", True)])
+def test_arguments_arrive_at_their_natural_alignment(cuda, compiler, is_old, monkeypatch):
+    require(compiler)
+    if is_old:
+        monkeypatch.setattr(driver, "driver", lambda: OldDriver(cuda))
     mixed = kernel(
         "mixed",
         before="struct Table { float* rows[480]; int count; };",
@@ -82,3 +96,20 @@ def test_attributes_devices_threads_and_errors(cuda, compiler):
 
     cuda.fail_with(701)
     assert launch(eight_blocks) == 701
+
+
+@pytest.mark.parametrize(("fitting", "used"), [(16, 8), (8, 8), (7, 4), (2, 2), (0, 1)])
+def test_the_driver_says_how_large_a_cluster_can_be(cuda, fitting, used):
+    cuda.fit_clusters_of(fitting)
+    assert largest_cluster(torch.device("cuda", 1), 120, 99 << 10) == used
+    assert f"fit {99 << 10} on 1" in cuda.recorded_calls().decode()
+    assert driver._current_context() & 0xFF == 0  # the caller's device is current again
+
+
+def test_no_clusters_before_sm_90_or_where_the_driver_cannot_say(cuda, caplog):
+    cuda.fit_clusters_of(8)
+    assert largest_cluster(torch.device("cuda", 0), 89, 99 << 10) == 1
+    assert cuda.recorded_calls() == b""
+    cuda.fail_with(801)
+    assert largest_cluster(torch.device("cuda", 0), 90, 227 << 10) == 1
+    assert "uses no clusters" in caplog.text and "CUDA error 801" in caplog.text
