@@ -106,7 +106,7 @@ def _call(step: FusedSegment) -> FunctionStep:
         return compiled.run(*arguments)
 
     fused.segment = compiled  # type: ignore[attr-defined]  # emitted text calls it directly
-    return FunctionStep(fused, step.conversion.arguments, step.segment.outputs)
+    return FunctionStep(fused, step.conversion.arguments, step.segment.outputs, in_pairs=True)
 
 
 def _is_plain_tensor(value: object) -> bool:

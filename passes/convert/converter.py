@@ -13,9 +13,12 @@ from fx_fuser.ir.layout import overlaps
 from fx_fuser.ir.reducers import PROD, SUM
 from fx_fuser.ir.tensor.build import IllFormed, require
 from fx_fuser.ir.tensor.nodes import Node, Scatter
-from fx_fuser.passes.convert.registry import aten, has_rule, is_view
+from fx_fuser.passes.convert.registry import COMPLEX_RULES, RULES, aten, has_rule, is_view
 from fx_fuser.passes.convert.sizes import SizeTranslator, expression, find_sources, measured_nodes
-from fx_fuser.passes.convert.translator import Conversion, Translator, fixed_offset
+from fx_fuser.passes.convert.translator import Conversion, Translator, fixed_offset, is_complex
+
+NO_RULE = "there is no rule for this op"
+REFUSAL = "fx_fuser_refusal"  # in a node's meta: why an earlier pass, which would have replaced it, left it to ATen
 
 _READS_STORAGE = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
@@ -49,8 +52,12 @@ class Converter:
             return self.refusal(node.args[0]) or (None if _tensors(node) else "its result is not a tensor")
         if isinstance(node.target, HigherOrderOperator):
             return "it is a higher-order op"
-        if not has_rule(node.target):
-            return "there is no rule for this op"
+        if REFUSAL in node.meta:
+            return node.meta[REFUSAL]
+        if not has_rule(node.target) and node.target not in COMPLEX_RULES:
+            return NO_RULE
+        if node.target not in (COMPLEX_RULES if is_complex(node) else RULES):
+            return f"{NO_RULE} on {'complex' if is_complex(node) else 'real'} numbers"
         if node in self._measured:
             return "the size of its result is known only once it has run"
         try:
@@ -98,8 +105,11 @@ class Converter:
         for tensor in (*results, *operands):
             require(not is_traceable_wrapper_subclass(tensor), f"it works on a {type(tensor).__name__}")
             require(tensor.layout == torch.strided and not tensor.is_nested, "it works on a sparse or nested tensor")
-            require(tensor.dtype in C_NAMES, f"{dtype_name(tensor.dtype)} is not a supported dtype")
-            require(not tensor.is_neg() and not is_zero_tensor(tensor), "it works on a lazily negated or zero tensor")
+            require(tensor.dtype.to_real() in C_NAMES, f"{dtype_name(tensor.dtype)} is not a supported dtype")
+            require(not is_zero_tensor(tensor), "it works on a tensor that is only marked as zero")
+        for source in node.all_input_nodes:  # a view that fuses is copied into each segment, and negates there
+            if any(tensor.is_neg() for tensor in _tensors(source)):
+                require(is_view(source) and not self.refusal(source), "it works on a lazily negated tensor")
         require(all(tensor.device == device for tensor in results), "its results are on several devices")
         for tensor in operands:
             is_host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0
@@ -116,6 +126,7 @@ def _check_storage(node: fx.Node) -> None:
     if is_view(node):
         return
     for tensor in _tensors(node):
+        require(not tensor.is_conj() and not tensor.is_neg(), "its result is lazily conjugated or negated")
         repeats = (size != 1 and stride == 0 for size, stride in _layout(tensor))
         require(not any(repeats) or 0 in map(expression, tensor.shape), "elements of its result share memory")
     if node.target is aten.copy_.default:

@@ -5,7 +5,7 @@ filled in. Tensors arrive as `Operand`s, sizes as `Index`es, and other numbers a
 only at run time, as host `Operand`s. Keywords that only describe the result (dtype, device, layout...) are left out,
 since the `Call` has the traced result. A rule returns a value for each result; the converter then rounds it to the
 traced dtype and gives it the traced shape: by a reshape if it has too many axes, and else by a broadcast.
-To decline, a rule calls `require`.
+To decline, a rule calls `require`. An op that takes or gives a complex number has its rule in a table of its own.
 """
 
 import operator
@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
-from fx_fuser.compat.internals import OpOverload, OpOverloadPacket, has_own_kernel, is_mutating
+from fx_fuser.compat.internals import OpOverload, OpOverloadPacket, has_own_kernel, is_mutating, schema_of
 from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.tensor.value import Value
@@ -27,8 +27,10 @@ prims = torch.ops.prims
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 RULES: dict[OpOverload, Rule] = {}
+COMPLEX_RULES: dict[OpOverload, Rule] = {}
 _CHEAP: set[OpOverload] = set()
 
+_DESCRIBES_RESULT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 
 
@@ -45,7 +47,8 @@ class Operand(Value):
 @dataclass(frozen=True, slots=True)
 class Result:
     shape: Shape
-    dtype: torch.dtype
+    dtype: torch.dtype  # of each part, if it is complex
+    is_complex: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +67,10 @@ class Call:
     @property
     def dtype(self) -> torch.dtype:
         return next(filter(None, self.results)).dtype
+
+    @property
+    def is_complex(self) -> bool:
+        return next(filter(None, self.results)).is_complex
 
     @property
     def opmath(self) -> torch.dtype:
@@ -102,6 +109,23 @@ def rule(*targets: OpOverload | OpOverloadPacket, cheap: bool = False) -> Callab
         return function
 
     return register
+
+
+def complex_rule(*targets: OpOverload | OpOverloadPacket) -> Callable[[R], R]:
+    """Register the rule of these ops for calls that take or give a complex number."""
+
+    def register(function: R) -> R:
+        for target in overloads(*targets):
+            assert target not in COMPLEX_RULES, f"{target} has two complex rules"
+            COMPLEX_RULES[target] = function
+        return function
+
+    return register
+
+
+def rule_parameters(target: OpOverload) -> list[torch.Argument]:
+    """The arguments of the op's schema that its rule is given."""
+    return [x for x in schema_of(target).arguments if not (x.kwarg_only and x.name in _DESCRIBES_RESULT)]
 
 
 def has_rule(target: object) -> bool:

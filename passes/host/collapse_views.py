@@ -97,7 +97,7 @@ def _collapse(view: fx.Node, sizes: SizeSpeller, inputs_are_guarded: bool) -> fx
     new, old = view.meta.get("val"), base.meta.get("val")
     if not (isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor)):
         return None
-    if old.layout != torch.strided or old.is_nested or old.is_quantized or old.is_complex():
+    if old.layout != torch.strided or old.is_nested or old.is_quantized or old.is_complex() or old.is_neg():
         return None
     offset = expression(new.storage_offset()) - expression(old.storage_offset())
     shape, strides, old_strides = (tuple(map(expression, x)) for x in (new.shape, new.stride(), old.stride()))

@@ -28,8 +28,7 @@ def incremented(x):
 
 
 PROGRAMS = {
-    "complex": (lambda x: (torch.complex(x.sin(), x) * 2j).exp().real + 1, {"complex", "exp", "mul"}),
-    "fft": (lambda x: torch.fft.rfft(x.tanh()).abs() + 1, {"_fft_r2c", "abs"}),
+    "complex": (lambda x: torch.complex(x.sin(), x).prod(0).real + 1, {"prod"}),
     "sort": (lambda x: x.sinh().sort(-1).values * x, {"sort"}),
     "custom": (lambda x: triple(x.sin()).cos(), {"triple"}),
     "mutating_custom": (incremented, {"auto_functionalized_v2"}),

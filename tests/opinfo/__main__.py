@@ -13,7 +13,7 @@ from queue import SimpleQueue
 
 import torch
 
-from tests.opinfo.outcome import Outcome, Settings
+from tests.opinfo.outcome import DTYPES, Outcome, Settings
 from tests.opinfo.table import write_table
 from tests.opinfo.workers import Worker
 
@@ -25,12 +25,13 @@ def parse_arguments():
     parser.add_argument("--samples", type=positive, default=4, help="the cap in float32; other dtypes get half")
     parser.add_argument("--seed", type=int, default=0, help="picks the samples, their values and the slice")
     parser.add_argument("--slice", type=positive, metavar="N", help="run only N entries, picked by the seed")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="the dtypes of the samples")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
     parser.add_argument("--results", type=Path, help="a log of outcomes; entries that passed in it are not run again")
     parser.add_argument("--table", type=Path, help="the page whose table to rewrite, such as docs/ops.md")
     arguments = parser.parse_args()
-    if arguments.table and (arguments.names or arguments.slice):
-        parser.error("--table needs all the entries")
+    if arguments.table and (arguments.names or arguments.slice or arguments.dtypes != DTYPES):
+        parser.error("--table needs all the entries and dtypes")
     return arguments
 
 
@@ -57,7 +58,7 @@ def sweep(workers, names, settings, log):
             outcomes[name] = outcome = worker.check(name)
         finally:
             idle.put(worker)
-        print("\n    ".join([f"{name}: {outcome.kind}", *outcome.failures]), flush=True)
+        print("\n    ".join([f"{name}: {outcome.kind}", *outcome.reasons, *outcome.failures]), flush=True)
         if log:
             with log.open("a") as file:
                 file.write(json.dumps({"settings": asdict(settings), "outcome": asdict(outcome)}) + "\n")
@@ -70,7 +71,7 @@ def sweep(workers, names, settings, log):
 def main():
     arguments = parse_arguments()
     os.environ.update(FX_FUSER_STRICT="1", FX_FUSER_EMULATE=str(int(not torch.cuda.is_available())))
-    settings = Settings(arguments.samples, arguments.seed, arguments.dynamic)
+    settings = Settings(arguments.samples, arguments.seed, arguments.dynamic, arguments.dtypes)
     with ThreadPoolExecutor(arguments.jobs) as pool:
         workers = list(pool.map(Worker, [settings] * arguments.jobs))
     names = arguments.names or workers[0].names

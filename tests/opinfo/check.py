@@ -7,7 +7,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fx_fuser.passes.convert.converter import NO_RULE
 from fx_fuser.passes.joint.library import is_library_call
+from fx_fuser.report.describe import computes
 from tests.opinfo import judge
 from tests.opinfo.exclusions import NOT_COMPARED, NOT_RUN
 from tests.opinfo.outcome import Outcome
@@ -21,7 +23,7 @@ def check(name, settings):
         return outcome
     entry, device = ENTRIES[name], "cuda" if torch.cuda.is_available() else "cpu"
     expected = []
-    for sample in draw(entry, device, settings.samples, settings.seed):
+    for sample in draw(entry, device, settings):
         before = _generator_state(device)
         try:
             values = _run(_caller(entry), [sample])[0]
@@ -50,12 +52,23 @@ def _check_together(entry, expected, settings, outcome):
     outcome.samples += len(samples)
     outcome.kernels += len(watch.launches)
     outcome.library_calls |= any(map(is_library_call, watch.unfused))
-    outcome.fallbacks = sorted({*outcome.fallbacks, *watch.fallbacks})
+    _note_fallbacks(watch, outcome)
     for (sample, want, is_random), got in zip(expected, actual, strict=True):
         outcome.random += is_random
         by_value = not is_random and entry.full_name not in NOT_COMPARED
         if difference := _difference(entry, sample, got, want, by_value):
             outcome.failures.append(f"{_describe(sample)}: {difference}")
+
+
+def _note_fallbacks(watch, outcome):
+    for graph in watch.graphs:
+        for node in graph.steps:
+            is_call = isinstance(node, torch.fx.Node) and node.op == "call_function"
+            if is_call and computes(node) and not is_library_call(node.target):
+                name = getattr(node.target, "overloadpacket", node.target).__name__
+                reason = graph.refusals.get(node, "it writes to a tensor that has other views")
+                outcome.fallbacks[name] = sorted({*outcome.fallbacks.get(name, ()), reason})
+                outcome.lacks_rule |= graph is watch.graphs[0] and reason == NO_RULE
 
 
 def _difference(entry, sample, got, want, by_value):
@@ -142,8 +155,8 @@ def _roots(sample, result):
 
 def _cotangent(root):
     """The same numbers in every dtype."""
-    numbers = torch.randn(root.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    return numbers.bfloat16().to(root.device, root.dtype)
+    numbers = torch.randn(2, *root.shape, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    return (torch.complex(*numbers) if root.is_complex() else numbers[0]).to(root.device, root.dtype)
 
 
 def _generator_state(device):

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, field
 
+DTYPES = ["float32", "bfloat16", "int64", "bool", "complex64"]
+
 
 @dataclass(frozen=True)
 class Settings:
     samples: int
     seed: int
     dynamic: bool
+    dtypes: list[str]
 
 
 @dataclass
@@ -19,8 +22,13 @@ class Outcome:
     refused_by_eager: int = 0
     kernels: int = 0
     library_calls: bool = False
-    fallbacks: list[str] = field(default_factory=list)
+    fallbacks: dict[str, list[str]] = field(default_factory=dict)  # each op that stayed on ATen, and the reasons
+    lacks_rule: bool = False  # whether the forward has an op that no sample could fuse
     failures: list[str] = field(default_factory=list)
+
+    @property
+    def reasons(self):
+        return [f"`{op}`: {reason}" for op, reasons in sorted(self.fallbacks.items()) for reason in reasons]
 
     @property
     def kind(self):
@@ -29,5 +37,5 @@ class Outcome:
         if not self.samples:
             return "not run"
         if self.fallbacks:
-            return "ATen"
+            return "ATen" if self.lacks_rule or not self.kernels else "partly"
         return "library" if self.library_calls else "kernels" if self.kernels else "views"

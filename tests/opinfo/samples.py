@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from tests.support.watching import tensors
 
-DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 MAX_ELEMENTS = 20_000
 _MAX_CANDIDATES = 300
 
@@ -31,7 +30,9 @@ class Sample:
         return tree_map_only(torch.Tensor, lambda tensor: self._copy(tensor, widen), self.arguments)
 
     def _copy(self, tensor, widen):
-        dtype = torch.float64 if widen and tensor.is_floating_point() else tensor.dtype
+        dtype = (
+            torch.promote_types(tensor.dtype, torch.float64) if widen and _is_inexact(tensor.dtype) else tensor.dtype
+        )
         plain = tensor.detach()
         if tensor.layout == torch.strided and not tensor.is_conj():
             storage = plain.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
@@ -39,13 +40,14 @@ class Sample:
         return plain.detach().requires_grad_(tensor.requires_grad)
 
 
-def draw(entry, device, count, seed):
-    """Up to `count` samples in float32 and half as many in each other dtype. Every third has gaps in memory."""
+def draw(entry, device, settings):
+    """The settings' number of samples in float32 and half as many in each other dtype. Every third has gaps."""
+    count, seed = settings.samples, settings.seed
     chooser, samples = random.Random(f"{entry.full_name} {seed}"), []
-    for dtype in DTYPES:
+    for dtype in (getattr(torch, name) for name in settings.dtypes):
         if not entry.supports_dtype(dtype, device):
             continue
-        differentiable = dtype.is_floating_point and dtype in entry.supported_backward_dtypes(device)
+        differentiable = _is_inexact(dtype) and dtype in entry.supported_backward_dtypes(device)
         torch.manual_seed(seed)
         inputs = entry.sample_inputs(device, dtype, requires_grad=differentiable, set_seed=False)
         candidates = [pair for pair in enumerate(islice(inputs, _MAX_CANDIDATES)) if _is_small(pair[1])]
@@ -66,6 +68,10 @@ def draw(entry, device, count, seed):
 def summary(sample):
     leaves, structure = tree_flatten(sample.arguments)
     return str(structure.unflatten([f"{x.dtype}{list(x.shape)}" if torch.is_tensor(x) else x for x in leaves]))
+
+
+def _is_inexact(dtype):
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def _tensors(sample):

@@ -12,7 +12,8 @@ _KINDS = {
     "kernels": "Wholly in generated kernels",
     "views": "Views and allocations, which need no kernel",
     "library": "Library calls, with the rest in generated kernels",
-    "ATen": "Partly or wholly on ATen",
+    "partly": "Fused, except for some samples or in backward",
+    "ATen": "On ATen, since the op has no rule",
     "not run": "Not run",
     "failed": "Wrong value or crash",
 }
@@ -32,7 +33,10 @@ def write_table(path, outcomes, settings):
         *(f"| {title} | {len(by_kind[kind])} |" for kind, title in _KINDS.items()),
     ]
     for kind, title in _KINDS.items():
-        if by_kind[kind] and kind != "not run":
+        if by_kind[kind] and kind == "partly":
+            lines += ["", f"### {title}", "", "| Entries | What stays on ATen, and why |", "|---|---|"]
+            lines += [f"| {', '.join(names)} | {why} |" for why, names in _by_reasons(by_kind[kind]).items()]
+        elif by_kind[kind] and kind != "not run":
             lines += ["", f"### {title}", "", *_by_family(outcome.name for outcome in by_kind[kind])]
     lines += ["", "### Exclusions", "", "| What is left out, and why | Entries |", "|---|---|"]
     lines += [f"| {reason} | {', '.join(sorted(names))} |" for reason, names in _exclusions(outcomes).items()]
@@ -46,6 +50,13 @@ def _by_family(names):
         family = next((family for family in _FAMILIES if name.startswith(family)), "")
         families[family].append(name.removeprefix(family))
     return [f"- **torch.{family}** {', '.join(members)}" for family, members in sorted(families.items())]
+
+
+def _by_reasons(outcomes):
+    groups = defaultdict(list)
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.name):
+        groups["<br>".join(outcome.reasons)].append(outcome.name)
+    return groups
 
 
 def _exclusions(outcomes):

@@ -19,3 +19,5 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
 )
 
 pointwise.register_remaining_rows()
+
+from fx_fuser.passes.convert.rules import complex  # noqa: E402, F401  (it builds on the rules of all the others)

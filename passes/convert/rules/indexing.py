@@ -237,6 +237,16 @@ def _identity(reducer: Reducer, dtype: torch.dtype) -> int | float:
     return torch.iinfo(dtype).min if reducer == MAX else torch.iinfo(dtype).max
 
 
+@rule(aten.masked_scatter_backward)
+def _masked_scatter_backward(call: Call, grad: Value, mask: Value, shape: Shape) -> Value:
+    """The selected gradients, packed to the front. The others go to a spare last place, which is cut off."""
+    count, size = ix.product(grad.shape), ix.product(call.shape)
+    flat = mask.expand(grad.shape).reshape([count])
+    place = where(flat, compound.scan(SUM, flat.to(torch.int64), 0) - 1, size)
+    packed = scatter(lift(0, grad.dtype).expand([size + 1]), grad.reshape([count]), [place])
+    return packed.narrow(0, 0, size).reshape(call.shape)
+
+
 @rule(aten.masked_scatter)
 def _masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
     if 0 in source.shape:

@@ -26,6 +26,12 @@ def _expand(call: Call, x: Value, *description: object) -> Value:
     return x
 
 
+@rule(aten._neg_view, cheap=True)
+def _negated(call: Call, x: Value) -> Value:
+    """The imaginary part of a lazy conjugate is such a view."""
+    return -x.widen()
+
+
 @rule(aten.view.default, aten.view_copy.default, aten._unsafe_view, aten._reshape_alias, aten._reshape_copy, cheap=True)
 @rule(aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy, cheap=True)
 def _reshape(call: Call, x: Value, *description: object) -> Value:

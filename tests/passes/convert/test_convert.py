@@ -25,7 +25,8 @@ def traced(fn, *arguments, mode="fake", device_type="cpu"):
     ("fn", "reason"),
     [
         (lambda x: x.sort()[0], "no rule"),
-        (lambda x: x.to(torch.complex64), "complex64 is not a supported dtype"),
+        (lambda x: x.to(torch.uint16), "uint16 is not a supported dtype"),
+        (lambda x: x.cfloat().prod(), "no rule for this op on complex numbers"),
         (lambda x: x.to("meta"), "its result is on meta"),
         (lambda x: x.view(torch.bool), "cannot view the bits"),
         (lambda x: x.as_strided((2,), (1,), 3), "where its operand lies"),
