@@ -79,7 +79,7 @@ def test_inputs_that_overlap_only_later_are_an_error(device, watch):
 
 def test_a_write_on_aten_does_not_run_finished_readers_again(device):
     def fn(table, rows, weight):
-        total = table[rows].sum(0) + torch.view_as_complex(table).abs().sum()
+        total = table[rows].sum(0) + table.view(torch.complex64).abs().sum()
         rows += 100
         result = (rows[:2] + total) @ weight
         table.mul_(2)

@@ -30,9 +30,8 @@ class Sample:
         return tree_map_only(torch.Tensor, lambda tensor: self._copy(tensor, widen), self.arguments)
 
     def _copy(self, tensor, widen):
-        dtype = (
-            torch.promote_types(tensor.dtype, torch.float64) if widen and _is_inexact(tensor.dtype) else tensor.dtype
-        )
+        widest = torch.complex128 if tensor.is_complex() else torch.float64
+        dtype = widest if widen and _is_inexact(tensor.dtype) else tensor.dtype
         plain = tensor.detach()
         if tensor.layout == torch.strided and not tensor.is_conj():
             storage = plain.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)

@@ -3,6 +3,7 @@
 These rules get a `Complex` for each complex tensor, and their `Call` describes a complex result by its parts.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -173,8 +174,12 @@ def _power(call: Call, base: ComplexTerm, exponent: ComplexTerm) -> ComplexTerm:
             return z
         case 2:
             return z * z
-        case 0.5 | -0.5 | -1:
-            return {0.5: cx.sqrt, -0.5: cx.rsqrt, -1: cx.reciprocal}[exponent](z)
+        case 0.5:
+            return cx.sqrt(z)
+        case -0.5:
+            return cx.rsqrt(z)
+        case -1:
+            return cx.reciprocal(z)
     return 1 if base == 1 else cx.power(z, _wide(call, exponent))
 
 
@@ -202,6 +207,11 @@ def _multiply_add(a: Complex, b: Complex, c: Complex) -> Complex:
 def _lerp(start: Complex, end: Complex, weight: Complex) -> Complex:
     gap = end - start
     return cx.choose(cx.absolute(weight) < 0.5, start + weight * gap, end + gap * (weight - 1))
+
+
+@_formula(aten.sinc)
+def _sinc(z: Complex) -> Complex:
+    return cx.choose(cx.is_nonzero(z), cx.sin(z * math.pi) / (z * math.pi), lift_complex(1, z.part_dtype))
 
 
 @_formula(aten.silu)
