@@ -1,6 +1,7 @@
 """A finished kernel: all that a toolchain needs to build and launch it."""
 
 import math
+import struct
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,14 +11,12 @@ import torch
 from fx_fuser.ir.tensor.build import represent
 
 DEVICE_HEADERS = Path(__file__).with_name("device")
+LAUNCH_HEAD = struct.Struct("@QQ")  # the number of blocks, and the stream
 
 
 @dataclass(frozen=True, slots=True)
 class Kernel:
-    """One `extern "C" __global__` function in `namespace fxf`, on a one-dimensional grid.
-
-    A launch is one bytes object, `struct.pack("@QQ" + signature, blocks, stream, *arguments)`.
-    """
+    """One `extern "C" __global__` function in `namespace fxf`, on a one-dimensional grid."""
 
     name: str
     source: str  # includes nothing: the toolchain puts the prelude before it
@@ -25,6 +24,11 @@ class Kernel:
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
+
+    @property
+    def launch_format(self) -> str:
+        """The `struct` format of a launch: its head, and then the arguments."""
+        return LAUNCH_HEAD.format + self.signature
 
 
 @cache

@@ -1,7 +1,6 @@
 """Timing a part alone under several schedules, on scratch data and with a cold L2."""
 
 import statistics
-import struct
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
@@ -9,12 +8,12 @@ from typing import Any
 import torch
 
 from fx_fuser.codegen.assemble import Launch
-from fx_fuser.codegen.parameters import Divisor, Size, Source
 from fx_fuser.compat.internals import spin_gpu
 from fx_fuser.compile.fusion import launch_wave
+from fx_fuser.compile.link import launch_step
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.loop.scalars import Argument, Buffer
-from fx_fuser.runtime.call import divisor_fields
+from fx_fuser.runtime.call import pack
 from fx_fuser.runtime.devices import Launcher
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule
@@ -24,6 +23,7 @@ _SPIN_CYCLES = 100_000  # long enough for the host to queue the launches behind 
 
 
 def trial(problem: Problem, schedule: Schedule) -> list[Launch]:
+    """The launches of one part alone. Making them leaves no condition in the problem's facts."""
     first_free = 1 + max(buffer.number for buffer in problem.part.reads + problem.part.writes)
     scratch = Problem(problem.part, problem.target, problem.facts.scratch())
     return launch_wave([scratch], [schedule], count(first_free), {})
@@ -32,27 +32,14 @@ def trial(problem: Problem, schedule: Schedule) -> list[Launch]:
 def microseconds(
     trials: Sequence[Sequence[Launch]], launcher_of: Callable[[str], Launcher], facts: Facts, device: torch.device
 ) -> list[float]:
-    """The median time of each trial, or infinity for one that the card cannot launch."""
-    buffers = {s for launches in trials for launch in launches for s in launch.arguments if isinstance(s, Buffer)}
+    """The median time of each trial, or infinity for one that the GPU cannot launch."""
+    sources = {source for launches in trials for launch in launches for source in launch.arguments}
     generator = torch.Generator(device)
-    tensors = {buffer: _scratch(buffer, facts, generator) for buffer in buffers}
+    tensors = {buffer: _scratch(buffer, facts, generator) for buffer in sources if isinstance(buffer, Buffer)}
+    names: dict[str, Any] = {symbol.name: value for symbol, value in facts.hints.items()}
+    names |= {str(buffer): x.data_ptr() if buffer.role == "in" else x for buffer, x in tensors.items()}
+    names |= {f"a{x.position}": x.dtype.is_floating_point for x in sources if isinstance(x, Argument)}
     evictor = torch.zeros(torch.cuda.get_device_properties(device).L2_cache_size, device=device)
-
-    def values(source: Source) -> tuple[Any, ...]:
-        match source:
-            case Buffer():
-                return (tensors[source].data_ptr(),)
-            case Argument(dtype=dtype):
-                return (int(dtype.is_floating_point),)
-            case Size(value=value):
-                return (facts.hint(value),)
-            case Divisor(value=value):
-                return divisor_fields(facts.hint(value))
-
-    def pack(launch: Launch) -> bytes:
-        arguments = [value for source in launch.arguments for value in values(source)]
-        head = facts.hint(launch.blocks), torch.cuda.current_stream().cuda_stream
-        return struct.pack("@QQ" + launch.kernel.signature, *head, *arguments)
 
     def once(calls: Sequence[tuple[Launcher, bytes]]) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -65,7 +52,8 @@ def microseconds(
         return float("inf") if failed else start.elapsed_time(end) * 1e3
 
     with torch.cuda.device(device):
-        packed = [[(launcher_of(launch.kernel.name), pack(launch)) for launch in launches] for launches in trials]
+        names["stream"] = torch.cuda.current_stream().cuda_stream
+        packed = [[(launcher_of(x.kernel.name), pack(launch_step(x), names)) for x in launches] for launches in trials]
         return [statistics.median(once(calls) for _ in range(_REPEATS)) for calls in packed]
 
 

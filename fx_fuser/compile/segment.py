@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,8 +21,8 @@ from fx_fuser.ir.tensor.nodes import Fusion, Node
 from fx_fuser.ir.tensor.verifier import verify
 from fx_fuser.options import Options
 from fx_fuser.runtime import arguments as args
-from fx_fuser.runtime.call import make_call
 from fx_fuser.runtime.devices import Launcher, Runner, device_of
+from fx_fuser.runtime.dispatch import Dispatcher
 from fx_fuser.schedule import default_schedule
 
 _log = logging.getLogger(__name__)
@@ -39,7 +40,10 @@ class Request(NamedTuple):
 
 
 class CompiledSegment:
-    """`run(*arguments)` gives the fusion's outputs. `guarded` callers vouch for the dtypes, devices and shapes."""
+    """A fusion with the variants compiled so far. `run(*arguments)` gives its outputs, and compiles when none fits.
+
+    `guarded` callers vouch for the dtypes, devices and shapes.
+    """
 
     def __init__(
         self,
@@ -57,27 +61,21 @@ class CompiledSegment:
         self.failure: Exception | None = None
         self.family: Family | None = None
         self._guarded, self._choose = guarded, choose
-        self._saved: list[Variant] = []
-        self._calls: list[Runner] = []
-        self.run: Runner = self._miss
+        self.unbuilt: list[Variant] = []  # those that came out of a pickle
+        self._dispatcher = Dispatcher(guarded, on_miss=self._miss)
+        self.run: Runner = self._dispatcher.run
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The variants go without their launchers, and `restore` finds those again."""
         settings = self.device.device, self.options, self.labels, self._guarded, self._choose
-        state = {"family": self.family, "_saved": [variant.for_running() for variant in self.variants]}
-        nodes = [variant.program.fusion.nodes for variant in self.variants] + [self.fusion.nodes]
-        return _unpickled, (nodes, self.fusion, *settings), state
+        state = {"family": self.family, "unbuilt": [replace(variant, program=None) for variant in self.variants]}
+        return _unpickled, (self.fusion.nodes, self.fusion, *settings), state
 
     def variant_for(self, sizes: SizeValues, misaligned: frozenset[int] = frozenset()) -> Variant | None:
         return next((variant for variant in self.variants if variant.serves(sizes, misaligned)), None)
 
-    def _try_later(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        for call in self._calls[1:]:
-            if (results := call(*arguments)) is not None:
-                return results
-        return self._miss(*arguments)
-
     def _miss(self, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        """Serve a call that no executable took: by copying its arguments, by a new variant, or else on ATen."""
         fusion, device = self.fusion, self.device.device
         if device.type == "cuda" and torch.cuda.current_device() != device.index:
             with torch.cuda.device(device):
@@ -99,23 +97,23 @@ class CompiledSegment:
             for output, result in zip(fusion.outputs, results, strict=True)
         )
 
-    def _compile(self, sizes: SizeValues, misaligned: frozenset[int]) -> Variant:
+    def compile(self, sizes: SizeValues, misaligned: frozenset[int] = frozenset()) -> Variant:
+        """The variant that such a call would get next. Nothing is built or kept."""
         verify(self.fusion)
         device, choose = self.device.device, self._choose
         if self.options.autotune and device.type == "cuda":
             choose = partial(fastest_schedule, device=device, compiler=self.options.compiler)
         return compile_variant(self.fusion, self.labels, sizes, misaligned, self.variants, self.device.target, choose)
 
-    def _add(self, variant: Variant, launchers: Sequence[Launcher]) -> None:
-        """The oldest variant that fits serves a call, so that a later, more general one never displaces it."""
-        otherwise: Any = (lambda *arguments: None) if self._calls else self._try_later
-        self._calls.append(make_call(self.fusion, variant, launchers, self.device, self._guarded, otherwise))
+    def add(self, variant: Variant, launchers: Sequence[Launcher]) -> None:
+        self._dispatcher.add(variant.executable, launchers, self.device)
         self.variants.append(variant)
-        self.run = self.device.supervise(self._calls[0], self.fusion)
+        self.run = self._dispatcher.run
         if self.options.verify:
             self.run = verified(self.run, self.fusion, self.device.device)
 
-    def _fail(self, error: Exception, sizes: SizeValues, misaligned: frozenset[int]) -> None:
+    def fail(self, error: Exception, sizes: SizeValues, misaligned: frozenset[int]) -> None:
+        """Give up compiling. The calls that no variant serves yet will run on ATen."""
         report_failure(error, self.fusion, sizes, misaligned)
         self.failure = error
 
@@ -156,20 +154,20 @@ def plan_variants(requests: Sequence[Request]) -> dict[CompiledSegment, Variant]
     for segment, sizes, misaligned in requests:
         if segment not in fresh and not segment.failure and not segment.variant_for(sizes, misaligned):
             try:
-                fresh[segment] = segment._compile(sizes, misaligned)
+                fresh[segment] = segment.compile(sizes, misaligned)
             except Exception as error:
-                segment._fail(error, sizes, misaligned)
+                segment.fail(error, sizes, misaligned)
     return fresh
 
 
 def restore(segments: Sequence[CompiledSegment]) -> None:
     """Make unpickled segments ready to run."""
     with _compiling:
-        while fresh := {segment: segment._saved.pop(0) for segment in segments if segment._saved}:
+        while fresh := {segment: segment.unbuilt.pop(0) for segment in segments if segment.unbuilt}:
             _build_all(fresh)
 
 
-def _unpickled(nodes: Sequence[Sequence[Node]], *arguments: Any) -> CompiledSegment:
+def _unpickled(nodes: Sequence[Node], *arguments: Any) -> CompiledSegment:
     """The nodes come first, operands before users, so that pickle never has to descend a long chain."""
     return CompiledSegment(*arguments)
 
@@ -181,19 +179,19 @@ def _build_all(fresh: Mapping[CompiledSegment, Variant]) -> None:
 
 def _build(fresh: Mapping[CompiledSegment, Variant]) -> None:
     first = next(iter(fresh))
-    kernels = [launch.kernel for variant in fresh.values() for launch in variant.program.launches]
+    kernels = [kernel for variant in fresh.values() for kernel in variant.executable.kernels]
     _log.info("building %d kernels for %d segments", len(kernels), len(fresh))
     try:
         launchers = iter(first.device.build(kernels, first.options.compiler))
     except Exception as error:
         if len(fresh) == 1:
-            first._fail(error, fresh[first].seen, fresh[first].misaligned)
+            first.fail(error, fresh[first].seen, fresh[first].misaligned)
         else:
             for segment, variant in fresh.items():  # so that one bad kernel costs only its own segment
                 _build({segment: variant})
         return
     for segment, variant in fresh.items():
-        segment._add(variant, [next(launchers) for _ in variant.program.launches])
+        segment.add(variant, [next(launchers) for _ in variant.executable.kernels])
 
 
 def _written_back(argument: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

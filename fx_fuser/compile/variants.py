@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from fx_fuser.compile.fusion import Chooser, Program, compile_fusion
+from fx_fuser.compile.link import guards_for, link
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.tensor.nodes import Fusion, Node
 from fx_fuser.ir.tensor.specialize import specialize
 from fx_fuser.runtime.arguments import tensor_inputs
+from fx_fuser.runtime.executable import Executable
+from fx_fuser.runtime.guards import admits
 from fx_fuser.target import Target
 
 _SPECIALIZED = 3  # after this many variants, the next serves all sizes
@@ -24,25 +27,23 @@ Forms = Mapping[Symbol, Index]  # each of a fusion's symbols: a constant, or a m
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    program: Program
+    """A fusion compiled for some of the sizes and alignments that it can meet. Its executable's guards say which."""
+
+    executable: Executable
     seen: Mapping[Symbol, int]  # the sizes that it was scheduled for
     sizes: Forms
-    conditions: tuple[Index, ...]  # on the program's symbols: each must be at least zero
-    misaligned: frozenset[int]  # the inputs that it reads without vectors; it serves calls that misalign some of them
-    needs_all_misaligned: bool = False
-    empty: frozenset[Index] = frozenset()  # the fusion's extents that it takes to be zero
+    empty: frozenset[Index]  # the fusion's extents that it takes to be zero
+    program: Program | None  # the plan behind the kernels, which only reports read; a cache does not keep it
 
-    def for_running(self) -> "Variant":
-        """Without the plan behind each kernel, which only a report reads."""
-        launches = tuple(replace(launch, bodies=()) for launch in self.program.launches)
-        return replace(self, program=replace(self.program, launches=launches))
+    @property
+    def misaligned(self) -> frozenset[int]:
+        """The inputs that it reads without vectors."""
+        return frozenset(tensor.argument for tensor in self.executable.guards.tensors if not tensor.aligned)
 
     def serves(self, sizes: Mapping[Symbol, int], misaligned: frozenset[int]) -> bool:
-        own = own_sizes(self.sizes, sizes)
-        matches = all(ix.evaluate(form, own) == sizes[symbol] for symbol, form in self.sizes.items())
-        has_some = bool(misaligned) and misaligned < self.misaligned
-        fits = misaligned == self.misaligned or (has_some and not self.needs_all_misaligned)
-        return matches and fits and all(ix.evaluate(c, own) >= 0 for c in self.conditions)
+        by_name = {symbol.name: value for symbol, value in sizes.items()}
+        guards = self.executable.guards
+        return admits(guards, [by_name[size.name] for size in guards.sizes], misaligned)
 
 
 def compile_variant(
@@ -54,34 +55,49 @@ def compile_variant(
     target: Target,
     choose: Chooser,
 ) -> Variant:
-    def narrowed_to(forms: Forms, own: Mapping[Symbol, int], misaligned: frozenset[int], general: bool) -> Variant:
+    """The next variant of a fusion, which serves a call with these sizes and these misaligned inputs."""
+
+    def narrowed_to(
+        forms: Forms, own: Mapping[Symbol, int], misaligned: frozenset[int], general: bool, within: Sequence[Index] = ()
+    ) -> Variant:
         facts = Facts(own, general)
         empty = frozenset(x for x in _extents(fusion) if not facts.at_most(1, ix.substitute(x, forms)))
         narrowed, renamed = specialize(fusion, forms, empty) if forms else (fusion, {node: node for node in labels})
         new_labels = {renamed[node]: label for node, label in labels.items() if node in renamed}
         program = compile_fusion(narrowed, target, facts, new_labels, misaligned, choose)
-        positive = [symbol.expr - 1 for symbol in own]
-        return Variant(program, dict(sizes), forms, (*positive, *facts.conditions), misaligned, empty=empty)
+        conditions = [*(symbol.expr - 1 for symbol in own), *facts.conditions, *within]
+        guards = guards_for(fusion, narrowed, forms, conditions, misaligned)
+        guards = replace(guards, misalignment="all" if deterministic else "any")
+        return Variant(link(program, guards), dict(sizes), forms, empty, program)
 
-    if not torch.are_deterministic_algorithms_enabled():
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    if not deterministic:
         general = len(earlier) >= _SPECIALIZED
         forms = _forms_after(earlier, fusion, sizes, general)
         loose = misaligned.union(*(variant.misaligned for variant in earlier)) if misaligned else misaligned
         return narrowed_to(forms, own_sizes(forms, sizes), loose, general)
 
-    # The kernel must not depend on which sizes came first. A size stands for all up to the next power of two.
+    if bucket := _bucket(fusion, sizes):
+        forms, tops, within = bucket
+        if (variant := narrowed_to(forms, tops, misaligned, False, within)).serves(sizes, misaligned):
+            return variant
+    return narrowed_to(sizes, {}, misaligned, general=False)
+
+
+def _bucket(fusion: Fusion, sizes: Mapping[Symbol, int]) -> tuple[Forms, dict[Symbol, int], list[Index]] | None:
+    """The sizes that share a kernel with these under deterministic algorithms: forms, greatest values, conditions.
+
+    That kernel must not depend on which sizes came first, so a size stands for all up to the next power of two:
+    100 for 65 to 128. None if the greatest would make an empty tensor hold elements, or the reverse.
+    """
     widths = _widths(fusion)
     forms = {s: size if s in widths and size % _ROUND_WIDTH == 0 else _varying(s, size) for s, size in sizes.items()}
     tops = {own: 1 << (size - 1).bit_length() for own, size in own_sizes(forms, sizes).items()}
     within = [end for own, top in tops.items() for end in (top - own.expr, own.expr - top // 2 - 1)]
     within += [forms[s] % _ROUND_WIDTH - 1 for s in sizes if s in widths and not isinstance(forms[s], int)]
     at_top = {symbol: ix.evaluate(form, tops) for symbol, form in forms.items()}
-    if all((ix.evaluate(x, at_top) > 0) == (ix.evaluate(x, sizes) > 0) for x in _extents(fusion)):
-        variant = narrowed_to(forms, tops, misaligned, general=False)
-        variant = replace(variant, conditions=(*variant.conditions, *within), needs_all_misaligned=True)
-        if variant.serves(sizes, misaligned):
-            return variant
-    return replace(narrowed_to(sizes, {}, misaligned, general=False), needs_all_misaligned=True)
+    alike = all((ix.evaluate(x, at_top) > 0) == (ix.evaluate(x, sizes) > 0) for x in _extents(fusion))
+    return (forms, tops, within) if alike else None
 
 
 def _forms_after(earlier: Sequence[Variant], fusion: Fusion, sizes: Mapping[Symbol, int], general: bool) -> Forms:

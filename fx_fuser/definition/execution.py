@@ -10,7 +10,6 @@ import torch
 from fx_fuser.codegen.assemble import Launch
 from fx_fuser.compile.fusion import Chooser
 from fx_fuser.compile.segment import CompiledSegment
-from fx_fuser.compile.variants import compile_variant
 from fx_fuser.definition.trace import Fused, LibraryCall, Read, Trace
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.tensor.evaluator import evaluate
@@ -42,7 +41,7 @@ class Executable:
 
     def __init__(self, trace: Trace, device: torch.device, segments: Segments, choose: Chooser) -> None:
         self._returned = trace.finish()
-        self.trace, self._device, self._choose = trace, device, choose
+        self.trace, self._device = trace, device
         self._segments: dict[Fusion, CompiledSegment] = {}
         for fusion in (step.fusion for step in trace.steps if isinstance(step, Fused)):
             if (fusion, device) not in segments:
@@ -82,10 +81,9 @@ class Executable:
             if isinstance(step, Fused):
                 segment = self._segments[step.fusion]
                 sizes = {symbol: self.trace.sizes.hints[symbol] for symbol in segment.sources}
-                variant = segment.variant_for(sizes) or compile_variant(
-                    step.fusion, segment.labels, sizes, frozenset(), (), segment.device.target, self._choose
-                )
-                yield from variant.program.launches
+                program = (segment.variant_for(sizes) or segment.compile(sizes)).program
+                assert program is not None
+                yield from program.launches
 
     def _runner(self, step: Fused | LibraryCall) -> Callable[[list[Any]], Results]:
         if isinstance(step, LibraryCall):

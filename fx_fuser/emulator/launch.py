@@ -5,12 +5,11 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 
-from fx_fuser.codegen.kernel import Kernel
+from fx_fuser.codegen.kernel import LAUNCH_HEAD, Kernel
 from fx_fuser.emulator import compiler
 from fx_fuser.emulator.errors import DeviceAssertionError, EmulatorError
 from fx_fuser.emulator.memory import Region, accessible_regions
 
-HEAD = struct.Struct("@QQ")  # blocks and stream
 FAULT, FAILED_ASSERTION = 1, 2  # `Outcome` in host/state.h
 
 # The limits of an H100.
@@ -50,7 +49,7 @@ class _Launcher:
             )
         self.kernel = kernel
         self.entry = entry
-        self.launch_bytes = HEAD.size + declared
+        self.launch_bytes = LAUNCH_HEAD.size + declared
         self.optimized = False
         self.seconds = 0.0
 
@@ -58,7 +57,7 @@ class _Launcher:
         kernel = self.kernel
         if len(packed) != self.launch_bytes:
             raise EmulatorError(f"a launch of kernel {kernel.name} is {self.launch_bytes} bytes, not {len(packed)}")
-        blocks, _ = HEAD.unpack_from(packed)
+        blocks, _ = LAUNCH_HEAD.unpack_from(packed)
         if blocks == 0:
             return
         if blocks > MAX_BLOCKS or blocks % kernel.cluster:
@@ -67,7 +66,7 @@ class _Launcher:
             [self.entry] = compiler.entries([kernel], "-O1")
             self.optimized = True
         start = time.thread_time()
-        self._run(blocks, packed[HEAD.size :])
+        self._run(blocks, packed[LAUNCH_HEAD.size :])
         self.seconds += time.thread_time() - start
 
     def _run(self, blocks: int, arguments: bytes) -> None:

@@ -32,6 +32,13 @@ class _Span:
     storage: torch.UntypedStorage  # held so that nothing else can take the addresses
     written: np.ndarray | None  # a flag for each byte, in memory allocated here
 
+    def flags_of(self, tensor: torch.Tensor) -> np.ndarray:
+        """A view of the flags, with the tensor's axes and one more for an element's bytes."""
+        assert self.written is not None
+        size, flags = tensor.element_size(), self.written[tensor.data_ptr() - self.region.begin :]
+        strides = [stride * size for stride in tensor.stride()]
+        return np.lib.stride_tricks.as_strided(flags, (*tensor.shape, size), (*strides, 1))
+
 
 class _Entered(threading.local):
     def __init__(self) -> None:
@@ -80,19 +87,19 @@ class Memory:
         spans = self._spans_around(tensor)
         if not spans:
             raise EmulatorError("the tensor was neither admitted to this Memory nor allocated by it")
-        if spans[0].written is None:
+        if spans[0].written is None or spans[0].written.all():
             return
-        flags = spans[0].written[tensor.data_ptr() - spans[0].region.begin :]
-        if flags.all():
-            return
-        size = tensor.element_size()
-        strides = [stride * size for stride in tensor.stride()]
-        written = np.lib.stride_tricks.as_strided(flags, (*tensor.shape, size), (*strides, 1)).all(axis=-1)
-        if len(missing := np.argwhere(~written)):
+        if len(missing := np.argwhere(~spans[0].flags_of(tensor).all(axis=-1))):
             raise EmulatorError(
                 f"unwritten output: no kernel stored {len(missing)} of the {tensor.numel()} elements of a "
                 f"{tensor.dtype} tensor of size {list(tensor.shape)}, the first at {missing[0].tolist()}"
             )
+
+    def mark_written(self, tensor: torch.Tensor) -> None:
+        """Note that something other than a kernel has stored every element."""
+        for span in self._spans_around(tensor):
+            if span.written is not None:
+                span.flags_of(tensor)[...] = True
 
     def _spans_around(self, tensor: torch.Tensor) -> list[_Span]:
         begin, end = _bounds(tensor)

@@ -49,7 +49,7 @@ class _Description:
             for node in filter(computes, step.segment.nodes):
                 self.add_call(node, f"its segment failed to compile: {step.compiled.failure}")
             return
-        arguments, launches = step.conversion.arguments, served.variant.program.launches
+        arguments, launches = step.conversion.arguments, served.program.launches
         results = {
             ("in", output.into.position) if output.into else ("out", number): node
             for number, (node, output) in enumerate(zip(step.segment.outputs, step.conversion.fusion.outputs))  # noqa: B905

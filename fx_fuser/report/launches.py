@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from fx_fuser.codegen.assemble import Launch
+from fx_fuser.compile.fusion import Program
 from fx_fuser.compile.variants import Variant, own_sizes
 from fx_fuser.frontend.graph import FusedSegment
 from fx_fuser.ir.facts import Facts
@@ -21,6 +22,7 @@ from fx_fuser.runtime.arguments import misaligned_inputs, read_size
 @dataclass(frozen=True, slots=True)
 class Served:
     variant: Variant
+    program: Program
     facts: Facts  # the call's sizes, under the variant's names for them
 
 
@@ -31,14 +33,17 @@ def served(step: FusedSegment, arguments: Sequence[Any]) -> Served | None:
     variant = compiled.variant_for(sizes, misaligned_inputs(compiled.fusion, arguments))
     if variant is None and not compiled.failure:  # a misaligned argument was copied for the sake of its strides
         variant = compiled.variant_for(sizes)
-    return None if variant is None else Served(variant, Facts(own_sizes(variant.sizes, sizes)))
+    if variant is None:
+        return None
+    assert variant.program is not None  # a report compiles afresh
+    return Served(variant, variant.program, Facts(own_sizes(variant.sizes, sizes)))
 
 
 def origins(step: FusedSegment, served: Served) -> Iterator[list[fx.Node]]:
     """The graph's nodes that each launch computes, in the graph's order."""
     _, renamed = specialize(step.conversion.fusion, served.variant.sizes, served.variant.empty)
     sources = {renamed[value]: node for value, node in step.conversion.origins.items() if value in renamed}
-    for launch in served.variant.program.launches:
+    for launch in served.program.launches:
         computed = {sources.get(value) for body in launch.bodies for value in body.part.origins}
         yield [node for node in step.segment.nodes if node in computed]
 

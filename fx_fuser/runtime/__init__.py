@@ -1,1 +1,1 @@
-"""Calling compiled segments: variants, allocation and launch."""
+"""Running what the compiler made: guards, allocations, launches, and CUDA graphs. Nothing here plans or schedules."""

@@ -1,5 +1,6 @@
 """Where kernels run: on a GPU, or on the emulator in its place."""
 
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,7 +11,7 @@ import torch
 from fx_fuser import emulator, toolchain
 from fx_fuser.codegen.kernel import Kernel
 from fx_fuser.compat.internals import cuda_functions
-from fx_fuser.ir.tensor.nodes import Fusion
+from fx_fuser.runtime.executable import TensorGuard
 from fx_fuser.target import Target
 from fx_fuser.toolchain import CompilerName
 
@@ -21,12 +22,13 @@ Launcher = Callable[[bytes], int | None]
 class Device(Protocol):
     device: torch.device
     target: Target
-    # What a generated call uses: `empty(shape, strides, dtype)`, `current_stream(index)` and `current_device()`.
+    # What a generated call uses: `empty(shape, strides, dtype)`, `current_stream(index)`, `current_device()` and
+    # `library(function, *operands, out=...)`.
     functions: dict[str, Callable[..., Any]]
 
     def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]: ...
 
-    def supervise(self, call: Runner, fusion: Fusion) -> Runner: ...
+    def supervise(self, call: Runner, tensors: Sequence[TensorGuard]) -> Runner: ...
 
 
 @cache
@@ -47,12 +49,12 @@ class Gpu:
             l2_bytes=card.L2_cache_size,
             max_cluster=toolchain.largest_cluster(device, arch, shared_bytes),
         )
-        self.functions = cuda_functions()
+        self.functions = {**cuda_functions(), "library": operator.call}
 
     def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]:
         return toolchain.build(kernels, self.target, compiler)
 
-    def supervise(self, call: Runner, fusion: Fusion) -> Runner:
+    def supervise(self, call: Runner, tensors: Sequence[TensorGuard]) -> Runner:
         return call
 
 
@@ -67,23 +69,23 @@ class Emulated:
             "empty": self._empty,
             "current_stream": lambda index: 0,
             "current_device": lambda: None,
+            "library": self._library,
         }
 
     def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]:
         return emulator.build(kernels)
 
-    def supervise(self, call: Runner, fusion: Fusion) -> Runner:
+    def supervise(self, call: Runner, tensors: Sequence[TensorGuard]) -> Runner:
         """Let the kernels touch the arguments and nothing else, and insist that they write every output."""
-        mutated = {output.into for output in fusion.outputs}
-        written = {node.position for node in mutated if node}
+        written = {tensor.argument for tensor in tensors if tensor.written}
 
         def supervised(*given: Any) -> tuple[torch.Tensor, ...]:
             arguments = [x if place in written else _on_element_boundary(x) for place, x in enumerate(given)]
             with emulator.Memory() as memory:
                 self._thread.memory, self._thread.allocated = memory, (allocated := set[int]())
-                for node in fusion.inputs:
-                    if node.strides is not None and isinstance(tensor := arguments[node.position], torch.Tensor):
-                        memory.admit(tensor, writable=node in mutated)
+                for guard in tensors:
+                    if isinstance(tensor := arguments[guard.argument], torch.Tensor):
+                        memory.admit(tensor, guard.written)
                 results = call(*arguments)
                 for result in results:
                     if id(result) in allocated:
@@ -96,6 +98,13 @@ class Emulated:
         tensor = self._thread.memory.empty_strided(shape, strides, dtype)
         self._thread.allocated.add(id(tensor))
         return tensor
+
+    def _library(
+        self, function: Callable[..., Any], *operands: torch.Tensor, out: torch.Tensor, **scalars: Any
+    ) -> None:
+        for operand in operands:
+            self._thread.memory.require_written(operand)
+        self._thread.memory.mark_written(function(*operands, out=out, **scalars))
 
 
 def _on_element_boundary(argument: Any) -> Any:

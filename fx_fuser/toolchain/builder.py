@@ -33,7 +33,7 @@ _lock = threading.Lock()  # one build at a time: it takes every core, and sets p
 def build(kernels: Sequence[Kernel], target: Target, compiler: CompilerName = "auto") -> list[Launcher]:
     """A launcher for each kernel.
 
-    A launcher takes `struct.pack("@QQ" + kernel.signature, blocks, stream, *arguments)`, launches on the current
+    A launcher takes `struct.pack(kernel.launch_format, blocks, stream, *arguments)`, launches on the current
     device, and returns 0 or a code for `error_text`.
     """
     _validate(kernels, target, compiler)

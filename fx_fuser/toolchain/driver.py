@@ -8,12 +8,11 @@ from functools import cache
 
 import torch
 
-from fx_fuser.codegen.kernel import Kernel
+from fx_fuser.codegen.kernel import LAUNCH_HEAD, Kernel
 from fx_fuser.errors import ToolchainError
 from fx_fuser.target import Target
 from fx_fuser.toolchain.compiler import starts_early
 
-HEADER = struct.Struct("@QQ")  # blocks and stream
 MAX_BLOCKS = 2**31 - 1
 
 # From cuda.h.
@@ -73,8 +72,8 @@ class _Call:
         end = _parameter_bytes(function) if hasattr(driver(), "cuFuncGetParamInfo") else packed  # from CUDA 12.4 on
         if (packed + 7) // 8 != (end + 7) // 8:  # `struct` leaves out the padding at the end
             raise ToolchainError(f"the signature of {kernel.name} does not match its parameters")
-        self.buffer, self.size = ctypes.create_string_buffer(HEADER.size + max(end, packed)), c_size_t(end)
-        start = ctypes.addressof(self.buffer) + HEADER.size
+        self.buffer, self.size = ctypes.create_string_buffer(LAUNCH_HEAD.size + max(end, packed)), c_size_t(end)
+        start = ctypes.addressof(self.buffer) + LAUNCH_HEAD.size
         extra = (c_void_p * 5)(BUFFER_POINTER, start, BUFFER_SIZE, ctypes.addressof(self.size), END)
         self.arguments = (byref(self.config), function, None, extra if end else None)
 
@@ -90,7 +89,7 @@ class DriverLauncher:
         self.calls: dict[tuple[int | None, int], _Call] = {}
 
     def __call__(self, launch: bytes) -> int:
-        blocks, stream = HEADER.unpack_from(launch)
+        blocks, stream = LAUNCH_HEAD.unpack_from(launch)
         if not 0 < blocks <= MAX_BLOCKS:
             return INVALID_CONFIGURATION if blocks else 0
         try:

@@ -127,7 +127,7 @@ def flags(arch: int) -> list[str]:
 def library_source(kernels: Sequence[Kernel], target: Target) -> str:
     launchers = [
         f'#line 1 "launcher of {kernel.name}.cu"\n'
-        f"FXF_LAUNCHER({kernel.name}, {struct.calcsize('@QQ' + kernel.signature)}, "
+        f"FXF_LAUNCHER({kernel.name}, {struct.calcsize(kernel.launch_format)}, "
         f"{kernel.threads}, {kernel.shared_bytes}, {kernel.cluster}, {str(starts_early(target)).lower()})"
         for kernel in kernels
     ]
