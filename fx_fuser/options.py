@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
 
 from fx_fuser.toolchain import CompilerName
@@ -28,6 +28,28 @@ class Options:
             allowed = (False, True) if field.type is bool else get_args(field.type)
             if value not in allowed:
                 raise ValueError(f"fx_fuser's option {field.name} must be one of {list(allowed)}, not {value!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """All that one compilation is asked for. It is resolved once, so that no two stages can disagree."""
+
+    options: Options
+    device_type: str  # of the tensors that kernels work on: "cuda", or "cpu" for the emulator
+    strict: bool
+    hands_graph_back: bool = False  # as `fuse` does, whose user reads the graph and expects ATen's ops in it
+
+    @classmethod
+    def resolve(cls, options: Options) -> "Settings":
+        return cls(options, "cpu" if is_emulating() else "cuda", is_strict())
+
+    @property
+    def replays(self) -> bool:
+        """Whether graphs are recorded. `verify` has to see every call."""
+        return self.options.cuda_graphs and not self.options.verify
+
+    def without_replays(self) -> "Settings":
+        return replace(self, options=replace(self.options, cuda_graphs=False))
 
 
 def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:

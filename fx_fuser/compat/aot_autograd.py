@@ -1,51 +1,33 @@
-"""What we ask of AOTAutograd beyond its defaults. All of it is private to torch."""
+"""What we ask of AOTAutograd beyond its defaults, and what it knows about the graphs that it hands us."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd as aot_autograd
+from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import (
+    InputMutationAOTOutput,
+    SyntheticBaseAOTInput,
+    ViewBaseAOTInput,
+)
 from torch._guards import TracingContext
-from torch._subclasses import FakeTensor
 
-from fx_fuser.runtime.arguments import may_overlap, resolved
-
-
-class BackwardInputs:
-    """No guard has seen them. A gradient may be lazy, and a hook may have narrowed a saved tensor."""
-
-    def __init__(self, backward: fx.Graph, kernel_arguments: Collection[fx.Node]) -> None:
-        inputs = enumerate(backward.find_nodes(op="placeholder"))
-        values = ((place, node.meta["val"]) for place, node in inputs if node in kernel_arguments)
-        self._dtypes = [(place, value.dtype) for place, value in values if isinstance(value, torch.Tensor)]
-        self._tangents = list(tangent_inputs(backward))
-
-    def conform(self, inputs: list[Any]) -> None:
-        for place in self._tangents:
-            inputs[place] = resolved(inputs[place])
-        for place, dtype in self._dtypes:
-            if inputs[place].dtype is not dtype:
-                inputs[place] = inputs[place].to(dtype)
+from fx_fuser.compat.tensors import is_autocasting
+from fx_fuser.compat.tracing import is_faked_plain_tensor
 
 
-def tangents_like_outputs(gm: fx.GraphModule) -> AbstractContextManager[Any]:
-    """Expect each gradient in its output's layout. By default torch 2.11 expects a standard one, and copies to get it.
+def trace_and_compile(
+    gm: fx.GraphModule, inputs: Sequence[Any], *, tangents_like_outputs: bool, **steps: Any
+) -> Callable[..., Any]:
+    """Run AOTAutograd with these compilers, decompositions and partitioner.
 
-    That version would also expect a gradient to be expanded where its output is, and could not make it so.
+    A backward is compiled right after its forward, and so under the same settings. With `tangents_like_outputs`, each
+    gradient is expected in its output's layout. By default torch 2.11 expects a standard one, and copies to get it.
     """
-    values = (node.meta.get("example_value") for node in gm.graph.output_node().all_input_nodes)
-    tensors = (x for x in values if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested)
-    is_safe = not any(x.requires_grad and _may_overlap_itself(x) for x in tensors)
-    return config.patch(guess_tangent_strides_as_outputs=is_safe)
-
-
-def early_backward() -> AbstractContextManager[Any]:
-    """Compile a backward right after its forward, and not at its first run."""
-    return config.patch(force_non_lazy_backward_lowering=True)
+    with config.patch(force_non_lazy_backward_lowering=True, guess_tangent_strides_as_outputs=tangents_like_outputs):
+        return aot_autograd(**steps, keep_inference_input_mutations=True)(gm, inputs)
 
 
 def keep_saved_tensors() -> None:
@@ -66,11 +48,17 @@ def is_outermost(traced: fx.Graph) -> bool:
     return "desc" in traced.output_node().meta
 
 
-def inputs_written_by_wrapper(joint: fx.Graph) -> list[fx.Node]:
-    """The inputs whose new values a forward graph returns, for AOTAutograd to copy in."""
-    outputs = joint.output_node().meta.get("desc", ())
+def inputs_written_by_wrapper(graph: fx.Graph) -> list[fx.Node]:
+    """The inputs whose new values a graph returns, for AOTAutograd to copy in."""
+    outputs = graph.output_node().meta.get("desc") or ()
     written = [output.mutated_input for output in outputs if isinstance(output, InputMutationAOTOutput)]
-    return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in written]
+    return [node for node in graph.find_nodes(op="placeholder") if written and node.meta.get("desc") in written]
+
+
+def has_synthetic_base(graph: fx.Graph) -> bool:
+    """Whether the graph takes the base of some arguments that overlap, in their place, and makes them anew from it."""
+    origins = (node.meta.get("desc") for node in graph.find_nodes(op="placeholder"))
+    return any(isinstance(origin, SyntheticBaseAOTInput | ViewBaseAOTInput) for origin in origins)
 
 
 def tangent_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
@@ -92,7 +80,7 @@ def written_inputs(outer: fx.GraphModule, inner: fx.GraphModule) -> tuple[int, .
         return None
     values = [node.meta.get("example_value") for node in (*inputs, *outer.graph.output_node().all_input_nodes)]
     has_work = (
-        any(type(value) not in (FakeTensor, torch.SymInt) for value in values)
+        not all(is_faked_plain_tensor(value) or type(value) is torch.SymInt for value in values)
         or facts.num_mutated_inp_runtime_indices
         or facts.num_outputs_aliased
         or facts.num_intermediate_bases
@@ -103,20 +91,9 @@ def written_inputs(outer: fx.GraphModule, inner: fx.GraphModule) -> tuple[int, .
     return None if has_work else tuple(facts.mutated_graph_handled_indices_seen_by_autograd)
 
 
-def without_wrapper(
-    run: Callable[[list[Any]], Any], written: Sequence[int], examples: Sequence[Any]
-) -> Callable[..., Any] | None:
-    """The graph as Dynamo calls it, unless autograd or autocast would act on its ops. Dynamo guards both."""
-    has_gradients = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples)
-    if has_gradients or torch._C._is_any_autocast_enabled():
-        return None
-
-    def call(*inputs: Any) -> Any:
-        if written:
-            torch.autograd.graph.increment_version([inputs[place] for place in written])
-        return run([*inputs])
-
-    return call
+def would_act_on_ops(examples: Sequence[Any]) -> bool:
+    """Whether autograd or autocast would act on a graph's ops, were it run without its wrapper. Dynamo guards both."""
+    return is_autocasting() or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples))
 
 
 def _results(gm: fx.GraphModule) -> Any:
@@ -127,8 +104,3 @@ def _metadata() -> Any:
     """What AOTAutograd knows of the graph at hand. It tells only when Dynamo is the caller."""
     context = TracingContext.try_get()
     return context and context.fw_metadata
-
-
-def _may_overlap_itself(tensor: torch.Tensor) -> bool:
-    """Symbolic layouts are never taken literally, so they do no harm."""
-    return not tensor._has_symbolic_sizes_strides and may_overlap(tensor.shape, tensor.stride())

@@ -1,7 +1,6 @@
 """The single private names of torch that the compiler needs, so that a release which moves one changes one file.
 
 Whole private subsystems, such as AOTAutograd or the CUDA graph trees, each have a module of their own.
-tests/test_private_apis.py lists them.
 """
 
 from collections.abc import Callable
@@ -58,11 +57,6 @@ def dynamo_fma() -> OpOverload:
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Whether it is only marked as zero, and has no memory."""
     return tensor._is_zerotensor()
-
-
-def has_storage(tensor: torch.Tensor) -> bool:
-    """False for the wrappers that `vmap` and `grad` make."""
-    return torch._C._has_storage(tensor)
 
 
 def argument_position(placeholder: fx.Node) -> int | None:

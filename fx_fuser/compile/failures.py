@@ -16,12 +16,16 @@ from fx_fuser.toolchain import cache
 
 
 def report_failure(
-    error: Exception, fusion: Fusion | None, sizes: Mapping[Symbol, int] | None = None, misaligned: Collection[int] = ()
+    error: Exception,
+    fusion: Fusion | None,
+    sizes: Mapping[Symbol, int] | None = None,
+    misaligned: Collection[int] = (),
+    what: str = "a segment",
 ) -> None:
     """Raise in strict mode. Otherwise warn, and the caller leaves the work to ATen."""
     if is_strict() or isinstance(error, MissingCompilerError):
         raise error
-    message = f"fx_fuser left a segment to ATen after {type(error).__name__}: {error}"
+    message = f"fx_fuser left {what} to ATen after {type(error).__name__}: {error}"
     if fusion is not None:
         try:
             path = save_reproducer(fusion, sizes, misaligned)

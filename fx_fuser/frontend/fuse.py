@@ -10,36 +10,33 @@ import logging
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import wraps
 from types import FunctionType
 from typing import Any, NoReturn
 
 import torch
 from torch import fx, nn
-from torch._subclasses import fake_tensor
-from torch.export._unlift import _StatefulGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
-from fx_fuser.backend import backend, compile_module
-from fx_fuser.frontend.graph import FusedGraph
-from fx_fuser.options import Options, parse_options
+from fx_fuser.backend import backend
+from fx_fuser.compat import modules
+from fx_fuser.compat.internals import tree_leaves
+from fx_fuser.compat.modules import TreeSpec, tree_flatten, tree_unflatten
+from fx_fuser.compat.tensors import is_strided_memory, is_transforming
+from fx_fuser.compile.failures import report_failure
+from fx_fuser.frontend.captured import refusal
+from fx_fuser.frontend.tracing import Runnable, trace
+from fx_fuser.options import Options, Settings, parse_options
 from fx_fuser.passes.graph.aliases import written_by
 from fx_fuser.runtime.arguments import ArgumentError, is_lazy
+from fx_fuser.runtime.checks import Unserved, WrittenInputs
 from fx_fuser.target import VECTOR_BYTES
 
 _log = logging.getLogger(__name__)
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _SETTINGS = (*_PLAIN, tuple, list)
-_NEEDS_DATA = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-    GuardOnDataDependentSymNode,
-)
 
 
 def fuse(gm: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> fx.GraphModule:
@@ -76,9 +73,8 @@ class FusedModule(fx.GraphModule):
 
     def __init__(self, original: fx.GraphModule, graph: fx.Graph, constants: Mapping[str, Any], options: Options):
         super().__init__(nn.Module(), fx.Graph(), "FusedModule")
-        # The very dictionaries are shared, so that either module sees a tensor that the other has replaced.
-        shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training")
-        vars(self).update({name: vars(original)[name] for name in shared}, **constants)
+        modules.share_state(self, original)
+        vars(self).update(constants)
         vars(self).update(original=original, compiled=_compile(original, options))
         self._constants, self._options = constants, options
         self.graph = graph
@@ -118,7 +114,7 @@ class FusedModule(fx.GraphModule):
 
 def _call(gm: fx.GraphModule, args: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments as `gm` wants them: an exported module insists on the keywords that it was exported with."""
-    keywords = gm._in_spec.child(1).context if isinstance(gm, _StatefulGraphModule) else []
+    keywords = modules.exported_keywords(gm)
     first = len(args) - len(keywords)
     return tuple(args[:first]), dict(zip(keywords, args[first:], strict=False))
 
@@ -142,12 +138,12 @@ class _Inputs:
     """All that the result of a call depends on."""
 
     values: list[Any]  # the leaves of the arguments, then the module's attributes
-    structure: pytree.TreeSpec
+    structure: TreeSpec
     attributes: list[str]
 
     @classmethod
     def of(cls, gm: nn.Module, args: Sequence[Any]) -> "_Inputs":
-        leaves, structure = pytree.tree_flatten(args)
+        leaves, structure = tree_flatten(args)
         attributes = dict(_attributes(gm))
         return cls([*leaves, *attributes.values()], structure, list(attributes))
 
@@ -161,27 +157,25 @@ class _Inputs:
             (places.setdefault(id(x), len(places)), *_describe(x)) if isinstance(x, torch.Tensor) else repr(x)
             for x in self.values
         ]
-        modes = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), _is_transforming()
+        modes = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), is_transforming()
         return described, self.structure, self.attributes, modes
 
 
 def _attributes(gm: nn.Module) -> Iterator[tuple[str, Any]]:
     """The tensors of a module and its children, their settings, such as a dropout's `p`, and their hooks."""
-    yield from _hooks("", nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
+    yield from _hooks("", None)
     for path, module in gm.named_modules():
         prefix = f"{path}." if path else ""
         yield prefix + "__class__", type(module).__name__ if path else None
-        yield from _hooks(prefix, module._forward_pre_hooks, module._forward_hooks)
-        for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+        yield from _hooks(prefix, module)
+        for name, value in (*modules.own_tensors(module), *vars(module).items()):
             if isinstance(value, torch.Tensor) or (name[0] != "_" and isinstance(value, _SETTINGS)):
                 yield prefix + name, value
 
 
-def _hooks(prefix: str, *tables: Mapping[int, Callable[..., Any]]) -> Iterator[tuple[str, Any]]:
-    """A hook is no plain value, so no graph stands in for a module that has one. Export's own check has no effect."""
-    for number, hook in (entry for table in tables for entry in table.items()):
-        if getattr(hook, "__module__", None) != _StatefulGraphModule.__module__:
-            yield f"{prefix}hook{number}", hook
+def _hooks(prefix: str, module: nn.Module | None) -> Iterator[tuple[str, Any]]:
+    """A hook is no plain value, so no graph stands in for a module that has one."""
+    return ((f"{prefix}hook{number}", hook) for number, hook in modules.forward_hooks(module))
 
 
 def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -191,41 +185,31 @@ def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
-    is_special = tensor.is_nested or tensor.is_quantized or is_lazy(tensor)
-    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided or is_special:
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and is_strided_memory(tensor)
+    if not is_plain or tensor.is_quantized or is_lazy(tensor):
         return False
     return tensor.storage_offset() * tensor.itemsize % VECTOR_BYTES == 0  # eager's dropout mask depends on it
-
-
-def _is_transforming() -> bool:
-    """Whether autocast, forward-mode AD or `torch.func` is changing what ops do."""
-    return (
-        torch._C._is_any_autocast_enabled()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-    )
 
 
 def _fused_graph(gm: fx.GraphModule, args: tuple[Any, ...], options: Options) -> tuple[fx.Graph, dict[str, Any]]:
     """The graph for calls like this one, and the constants that it names."""
     inputs = _Inputs.of(gm, args)
-    if options.cuda_graphs or _is_transforming():
+    if options.cuda_graphs or is_transforming():
         raise _NoSingleGraph("CUDA graphs, autocast or a function transform are on")
     if not all(isinstance(x, _SETTINGS) or (torch.is_tensor(x) and _is_ordinary(x)) for x in inputs.values):
         raise _NoSingleGraph("there is a hook, or an input that is neither an ordinary tensor nor a plain value")
     traced, results, structure = _trace(gm, inputs)
     examples = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
-    assembled: list[tuple[fx.Graph, dict[str, Any]]] = []
-
-    def observe(role: str, fused: FusedGraph) -> None:
-        with suppress(_NoSingleGraph):
-            assembled.append(_assemble(fused, inputs, results, structure))
-
-    with torch.no_grad():
-        compile_module(traced, examples, options, observe)
-    if not assembled:
-        raise _NoSingleGraph("there is no CUDA tensor, or an input that it changes has aliases or a new shape")
-    return assembled[0]
+    settings = replace(Settings.resolve(options), hands_graph_back=True)
+    if reason := refusal(traced, examples, settings):
+        raise _NoSingleGraph(reason)
+    try:
+        with torch.no_grad():
+            (runnable,) = trace(traced, examples, settings, observer=None, use_cache=False).graphs
+    except Exception as error:
+        report_failure(error, None, what="a graph")
+        raise _NoSingleGraph("it failed to compile") from error
+    return _assemble(runnable, inputs, results, structure)
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,17 +226,17 @@ class _Returned:
     place: int
 
 
-def _trace(gm: fx.GraphModule, inputs: _Inputs) -> tuple[fx.GraphModule, list[Any], pytree.TreeSpec]:
+def _trace(gm: fx.GraphModule, inputs: _Inputs) -> tuple[fx.GraphModule, list[Any], TreeSpec]:
     """An ATen graph from the input tensors to the computed results, what each result is, and their structure."""
     tensors, count = inputs.tensors(), inputs.structure.num_leaves
-    found: list[tuple[list[Any], pytree.TreeSpec]] = []
+    found: list[tuple[list[Any], TreeSpec]] = []
 
     def flat(*fakes: torch.Tensor) -> list[Any]:
         fake_of = dict(zip(map(id, tensors), fakes, strict=True))
         values = [fake_of.get(id(value), value) for value in inputs.values]
         state = {name: x for name, x in zip(inputs.attributes, values[count:], strict=True) if torch.is_tensor(x)}
-        args, kwargs = _call(gm, pytree.tree_unflatten(values[:count], inputs.structure))
-        leaves, structure = pytree.tree_flatten(torch.func.functional_call(gm, state, args, kwargs))
+        args, kwargs = _call(gm, tree_unflatten(values[:count], inputs.structure))
+        leaves, structure = tree_flatten(torch.func.functional_call(gm, state, args, kwargs))
         results = [_classify(leaf, fakes) for leaf in leaves]
         found.append((results, structure))
         return [leaf for leaf, result in zip(leaves, results, strict=True) if isinstance(result, _Result)]
@@ -260,7 +244,7 @@ def _trace(gm: fx.GraphModule, inputs: _Inputs) -> tuple[fx.GraphModule, list[An
     try:
         with torch.set_grad_enabled(not any(tensor.requires_grad for tensor in tensors)):
             traced = make_fx(flat, tracing_mode="fake")(*tensors)
-    except _NEEDS_DATA as error:
+    except modules.NEEDS_DATA as error:
         raise _NoSingleGraph(f"it cannot be traced without data: {error}") from error
     except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
         raise ArgumentError(f"the module does not run on these example inputs: {error}") from error
@@ -282,9 +266,11 @@ def _classify(result: Any, inputs: Sequence[torch.Tensor]) -> Any:
 
 
 def _assemble(
-    fused: FusedGraph, inputs: _Inputs, results: Sequence[Any], structure: pytree.TreeSpec
+    runnable: Runnable, inputs: _Inputs, results: Sequence[Any], structure: TreeSpec
 ) -> tuple[fx.Graph, dict[str, Any]]:
     """Put the fused graph between a check of the arguments and the packing of the results."""
+    fused = runnable.fused
+    assert fused
     nodes = [step for step in fused.steps if isinstance(step, fx.Node)]
     source = nodes[-1].graph
     written = {target for node in source.nodes for target in written_by(node)}
@@ -292,14 +278,15 @@ def _assemble(
     computed = [result for result in results if isinstance(result, _Result)]
     placeholders = fused.graph.find_nodes(op="placeholder")
     # AOTAutograd changes the graph's signature where it has work of its own to do around the call.
-    if (len(placeholders), len(computed)) != (len(inputs.tensors()), len(pytree.tree_leaves(nodes[-1].args))) or any(
+    if (len(placeholders), len(computed)) != (len(inputs.tensors()), len(tree_leaves(nodes[-1].args))) or any(
         result.aliases.intersection(mutated) for result in computed
     ):
-        raise _NoSingleGraph
+        raise _NoSingleGraph("an input that it changes has aliases or a new shape")
 
     graph = fx.Graph()
     args = [graph.placeholder(f"arg{place}") for place in range(inputs.structure.num_children)]
-    checked = graph.call_function(_checker(inputs.assumptions()), (graph.get_attr("original"), *args))
+    checker = _checker(inputs.assumptions(), runnable.graph.written)
+    checked = graph.call_function(checker, (graph.get_attr("original"), *args))
     tensors = [
         graph.create_node("call_function", operator.getitem, (checked, place), name=f"input{place}")
         for place in range(len(placeholders))
@@ -314,7 +301,7 @@ def _assemble(
     ]
 
     def pack(*leaves: Any) -> Any:
-        return pytree.tree_unflatten(leaves, structure)
+        return tree_unflatten(leaves, structure)
 
     graph.output(leaves[0] if structure.is_leaf() else graph.call_function(pack, tuple(leaves)))
     constants: dict[str, Any] = {}
@@ -324,7 +311,9 @@ def _assemble(
     return graph, constants
 
 
-def _checker(assumptions: tuple[Any, ...]) -> Callable[..., list[torch.Tensor]]:
+def _checker(assumptions: tuple[Any, ...], written: WrittenInputs | None) -> Callable[..., list[torch.Tensor]]:
+    if_disjoint = written.checked(list) if written else list
+
     def checked_tensors(gm: nn.Module, *args: Any) -> list[torch.Tensor]:
         inputs = _Inputs.of(gm, args)
         tensors = inputs.tensors()
@@ -332,7 +321,10 @@ def _checker(assumptions: tuple[Any, ...]) -> Callable[..., list[torch.Tensor]]:
             raise _Misfit("this graph computes no gradient: call its module, which does")
         if inputs.assumptions() != assumptions:
             raise _Misfit("this graph is for inputs like its examples: call its module, which takes any")
-        return tensors
+        try:
+            return if_disjoint(tensors)
+        except Unserved as reason:
+            raise _Misfit(f"{reason}: call the graph's module, which allows that") from None
 
     return checked_tensors
 

@@ -1,6 +1,6 @@
 """From a functional ATen graph to one that calls kernels: partition, convert, compile, replace."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,12 @@ from fx_fuser.compat.gc import collector_paused
 from fx_fuser.compile.failures import report_failure
 from fx_fuser.compile.segment import CompiledSegment, Family, Request, prepare
 from fx_fuser.ir.tensor.nodes import Fusion
-from fx_fuser.options import Options, is_emulating
+from fx_fuser.options import Options, Settings
+from fx_fuser.passes import pipeline
 from fx_fuser.passes.convert import Conversion, Converter
-from fx_fuser.passes.graph.aliases import base_of, written_by
 from fx_fuser.passes.partition import Segment, partition
-from fx_fuser.passes.partition.mutations import hoist_writes
 from fx_fuser.passes.replace import FunctionStep, replace
 from fx_fuser.runtime.arguments import read_size
-from fx_fuser.runtime.overlap import overlap_check
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,20 +32,25 @@ class FusedGraph:
     steps: tuple[fx.Node | FusedSegment, ...]  # the same, in terms of the graph that came in
     refusals: dict[fx.Node, str]  # why each node that stays on ATen does
 
-    @property
-    def kernel_inputs(self) -> set[fx.Node]:
-        """The nodes whose memory some kernel reads."""
-        segments = (step for step in self.steps if isinstance(step, FusedSegment))
-        return {base_of(argument) for step in segments for argument in step.conversion.arguments}
 
-
-@collector_paused()
 def fuse_graph(
     graph: fx.Graph, options: Options, guarded: bool, build: Callable[[list[Request]], None] = prepare
 ) -> FusedGraph:
-    """With `guarded`, the caller vouches for each call's dtypes, devices and shapes. `build` may put the work off."""
-    hoist_writes(graph)
-    converter = Converter(graph, exact_math=options.exact_math, device_type="cpu" if is_emulating() else "cuda")
+    """`fuse_segments` for a graph that stands alone. `build` may put the building of its kernels off."""
+    fused, unbuilt = fuse_segments(graph, pipeline.Context(Settings.resolve(options)), guarded)
+    build(unbuilt)
+    return fused
+
+
+@collector_paused()
+def fuse_segments(graph: fx.Graph, context: pipeline.Context, guarded: bool) -> tuple[FusedGraph, list[Request]]:
+    """The graph with a call for each segment, and the variants to build for its traced sizes.
+
+    With `guarded`, the caller vouches for each call's dtypes, devices and shapes.
+    """
+    options = context.settings.options
+    pipeline.apply(pipeline.FUNCTIONAL, graph, context)
+    converter = Converter(graph, exact_math=options.exact_math, device_type=context.settings.device_type)
     calls = (node for node in graph.nodes if node.op == "call_function")
     refusals = {node: reason for node in calls if (reason := _refusal(converter, node))}
 
@@ -58,7 +61,13 @@ def fuse_graph(
         if isinstance(step, fx.Node):
             steps.append(step)
             continue
-        conversion = converter.convert(step.nodes, step.outputs)
+        try:
+            conversion = converter.convert(step.nodes, step.outputs)
+        except Exception as error:
+            report_failure(error, None)
+            refusals.update(dict.fromkeys(step.nodes, f"its segment failed to compile: {error}"))
+            steps += step.nodes
+            continue
         key = conversion.fusion, step.outputs[0].meta["val"].device
         if key not in compiled:
             labels = {value: op_name(node) for value, node in conversion.origins.items()}
@@ -68,8 +77,8 @@ def fuse_graph(
         family.add(compiled[key], [size.expr for size in sizes])
         hints |= {size.expr: int(size.hint) for size in sizes if size.hint is not None}
         steps.append(FusedSegment(step, conversion, compiled[key]))
-    build(family.requests_at(hints))
-    return FusedGraph(replace(_calls(graph, steps)), tuple(steps), refusals)
+    running = replace([step if isinstance(step, fx.Node) else _call(step) for step in steps])
+    return FusedGraph(running, tuple(steps), refusals), family.requests_at(hints)
 
 
 def op_name(node: fx.Node) -> str:
@@ -86,19 +95,6 @@ def _refusal(converter: Converter, node: fx.Node) -> str | None:
         return f"its rule failed with {type(error).__name__}: {error}"
 
 
-def _calls(graph: fx.Graph, steps: Sequence[fx.Node | FusedSegment]) -> list[fx.Node | FunctionStep]:
-    calls = [step if isinstance(step, fx.Node) else _call(step) for step in steps]
-    inputs = graph.find_nodes(op="placeholder")
-    tensors = [node for node in inputs if node.users and _is_plain_tensor(node.meta.get("val"))]
-    written = {target for node in graph.nodes for target in written_by(node)}
-    if mutated := {place for place, node in enumerate(tensors) if node in written}:
-        layouts = ((*node.meta["val"].shape, *node.meta["val"].stride()) for node in tensors)
-        varying = [place for place, layout in enumerate(layouts) if not all(isinstance(n, int) for n in layout)]
-        check = overlap_check([node.name for node in tensors], mutated, varying)
-        calls.insert(len(inputs), FunctionStep(check, tuple(tensors), ()))
-    return calls
-
-
 def _call(step: FusedSegment) -> FunctionStep:
     compiled = step.compiled
 
@@ -107,7 +103,3 @@ def _call(step: FusedSegment) -> FunctionStep:
 
     fused.segment = compiled  # type: ignore[attr-defined]  # emitted text calls it directly
     return FunctionStep(fused, step.conversion.arguments, step.segment.outputs, in_pairs=True)
-
-
-def _is_plain_tensor(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested

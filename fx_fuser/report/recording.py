@@ -13,12 +13,13 @@ import torch
 from torch import fx
 from torch.autograd.graph import GradientEdge
 
-from fx_fuser.backend import compile_module
+from fx_fuser.compat.dynamo_cache import compiled_aside, graph_break_of
 from fx_fuser.compat.internals import autograd_number, next_autograd_number, tree_leaves
+from fx_fuser.frontend.captured import compile_captured
 from fx_fuser.frontend.graph import FusedGraph, FusedSegment
-from fx_fuser.options import Options
+from fx_fuser.frontend.observer import Observer
+from fx_fuser.options import Options, Settings
 from fx_fuser.report.describe import describe
-from fx_fuser.report.isolation import compiled_aside, graph_break_of
 from fx_fuser.report.launches import Served, served
 from fx_fuser.report.steps import Fallback, GraphRun
 
@@ -39,7 +40,7 @@ class Invocation:
 @dataclass(frozen=True, slots=True)
 class _Note:
     role: str
-    fused: FusedGraph | None  # None if the backend left the graph alone
+    fused: FusedGraph | str  # or why the whole graph ran on ATen
     graph_break: str | None
     segments: list[Served | None] = field(default_factory=list)
 
@@ -50,21 +51,7 @@ def recording(invocation: Invocation) -> Iterator[Callable[[], tuple[GraphRun, .
     notes: list[_Note] = []
 
     def backend(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        roles: list[str] = []
-        graph_break = graph_break_of(gm)
-
-        def observe(role: str, fused: FusedGraph) -> None:
-            roles.append(role)
-            _instrument(role, fused, None if role == "backward" else graph_break, notes)
-
-        compiled = compile_module(gm, example_inputs, Options(), observe)
-
-        def untouched(*inputs: Any) -> Any:
-            if any(isinstance(x, torch.Tensor) and x.dim() for x in inputs):
-                notes.append(_Note("inference", None, graph_break))
-            return compiled(*inputs)
-
-        return compiled if roles else untouched
+        return compile_captured(gm, example_inputs, Settings.resolve(Options()), _observer(graph_break_of(gm), notes))
 
     with compiled_aside(invocation.fn, backend) as call:
 
@@ -80,31 +67,25 @@ def recording(invocation: Invocation) -> Iterator[Callable[[], tuple[GraphRun, .
 
 
 def _graph_run(note: _Note) -> GraphRun:
-    if note.fused is None:
-        reason = "it has no CUDA tensor, and FX_FUSER_EMULATE is not set"
-        return GraphRun(note.role, (Fallback(op="the whole graph", reason=reason),), note.graph_break)
+    if isinstance(note.fused, str):
+        return GraphRun(note.role, (Fallback(op="the whole graph", reason=note.fused),), note.graph_break)
     return GraphRun(note.role, describe(note.fused, note.segments), note.graph_break)
 
 
-def _instrument(role: str, fused: FusedGraph, graph_break: str | None, notes: list[_Note]) -> None:
-    """Make the graph start a note on each run, and add to it after each segment."""
+def _observer(graph_break: str | None, notes: list[_Note]) -> Observer:
+    """One that starts a note on each run of a graph, and adds to it after each segment."""
+    running: list[tuple[_Note, Iterator[FusedSegment]]] = []
 
-    def start_note() -> _Note:
-        notes.append(note := _Note(role, fused, graph_break))
-        return note
+    def start(role: str, fused: FusedGraph | str) -> None:
+        notes.append(_Note(role, fused, None if role == "backward" else graph_break))
+        steps = () if isinstance(fused, str) else fused.steps
+        running[:] = [(notes[-1], (step for step in steps if isinstance(step, FusedSegment)))]
 
-    def note_segment(note: _Note, place: int, *arguments: Any) -> None:
-        note.segments.append(served(segments[place], arguments))
+    def segment_ran(arguments: Sequence[Any]) -> None:
+        ((note, segments),) = running
+        note.segments.append(served(next(segments), arguments))
 
-    graph = fused.graph
-    segments = [step for step in fused.steps if isinstance(step, FusedSegment)]
-    by_name = {node.name: node for node in graph.nodes}
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        note = graph.call_function(start_note)
-    for place, step in enumerate(segments):
-        call = by_name[step.segment.outputs[0].name].all_input_nodes[0]
-        with graph.inserting_after(call):
-            graph.call_function(note_segment, (note, place, *call.args))
+    return Observer(started=start, segment_ran=segment_ran, ran_on_aten=start)
 
 
 def _run_backward(results: Any, first_node: int) -> None:

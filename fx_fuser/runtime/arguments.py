@@ -86,6 +86,13 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     return tensor.new_empty_strided(once.shape, strides).copy_(once).expand(tensor.shape)
 
 
+def as_view_of(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`tensor` as a view of another with the same storage, so that autograd counts writes to the two together."""
+    if tensor.untyped_storage() is not other.untyped_storage():
+        return tensor
+    return other.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether two elements may have one address. It errs only towards yes."""
     reach = 1

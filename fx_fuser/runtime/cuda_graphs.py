@@ -2,7 +2,6 @@
 
 The trees warm a graph up, record it once for each set of sizes, and share one memory pool among all recordings. An
 input is either static, and then a new address means a new recording, or copied into the pool on each call.
-They are imported on first use, because that takes a good part of a second.
 """
 
 import logging
@@ -13,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._guards import CompileContext, TracingContext
 
-from fx_fuser.compat.internals import is_mutating, tree_leaves
+from fx_fuser.compat import cuda_graph_trees as trees
+from fx_fuser.compat.internals import OpOverload, is_mutating, tree_leaves
 from fx_fuser.target import VECTOR_BYTES
 
 aten = torch.ops.aten
@@ -31,15 +30,16 @@ _WRITES = (aten.copy_.default, aten._foreach_copy_.default)
 
 def refusal(gm: fx.GraphModule, device_type: str = "cuda") -> str | None:
     """Why a replay of this ATen graph would not do what running it does."""
-    from torch._inductor.utils import get_first_incompatible_cudagraph_node
-
-    if node := get_first_incompatible_cudagraph_node(gm):
+    if node := trees.first_unrecordable(gm):
         return f"{node.name} waits for the GPU, or has a size that depends on data"
     if len({device for device in _devices(gm.graph.nodes) if device.type == device_type}) != 1:
         return "it does not run on exactly one GPU"
     for node in gm.graph.nodes:
         if node.op == "get_attr" and isinstance(getattr(gm, str(node.target), None), fx.GraphModule):
             return "it holds another graph"
+        ops = [op for op in (node.target, *node.args) if isinstance(op, OpOverload)]  # `auto_functionalized` wraps one
+        if unsafe := [op for op in ops if torch.Tag.cudagraph_unsafe in op.tags]:  # type: ignore[attr-defined]
+            return f"{unsafe[0]} is tagged cudagraph_unsafe"
         has_effects = is_mutating(node.target) or node.target is aten._linalg_check_errors.default
         if has_effects and node.target not in _WRITES:
             return f"{node.name} does work on the host"
@@ -82,7 +82,7 @@ class Recorder:
         if self._is_replaying and replay and replay.takes(inputs):
             return replay(inputs)
         if self._device_index is not None:
-            _end_step(self._device_index)
+            trees.end_step(self._device_index)
         return run(inputs)
 
 
@@ -107,31 +107,17 @@ class Recurrence:
 
 class _Replay:
     def __init__(self, run: Boxed, gm: fx.GraphModule, role: str, device_index: int) -> None:
-        from torch._inductor.cudagraph_trees import cudagraphify_impl
-        from torch._inductor.cudagraph_utils import get_placeholder_info
-
         placeholders = gm.graph.find_nodes(op="placeholder")
         written = set(tree_leaves([node.args[0] for node in gm.graph.nodes if is_mutating(node.target)]))
         mutated = {place for place, node in enumerate(placeholders) if node in written}
-        static = _static_inputs(gm, role)
-        constants = [getattr(gm, str(node.target), None) for node in gm.graph.find_nodes(op="get_attr")]
+        static = trees.static_inputs(gm, role)
         self._run = run
         self._unmarked = sorted(mutated - static)
         self._recordings = Counter[tuple[int, ...]]()
         self._has_given_up = False
         self._tree: Boxed | None = None
-        self._plant = partial(
-            cudagraphify_impl,
-            static_input_idxs=sorted(static | mutated),  # a write to a copy would be lost
-            device_index=device_index,
-            is_backward=role == "backward",
-            is_inference=role == "inference",
-            stack_traces=[getattr(node, "stack_trace", None) for node in tree_leaves(gm.graph.output_node().args)],
-            constants=tuple(constant for constant in constants if isinstance(constant, Tensor)),
-            placeholders=tuple(get_placeholder_info(gm.graph)),
-            mutated_input_idxs=tuple(sorted(mutated)),
-            compile_id=CompileContext.current_compile_id(),
-        )
+        # A write to a copy would be lost, so what is mutated counts as static.
+        self._plant = trees.tree_planter(gm, role, device_index, static | mutated, mutated)
 
     def takes(self, inputs: list[Any]) -> bool:
         """The trees copy what is misaligned, and cannot run inside a capture of the caller's own."""
@@ -155,24 +141,6 @@ class _Replay:
 
 def _sizes(inputs: list[Any]) -> tuple[int, ...]:
     return tuple(size for size in inputs if isinstance(size, int))
-
-
-def _static_inputs(gm: fx.GraphModule, role: str) -> set[int]:
-    """Parameters, buffers and what the user marked; for a backward, all that its forward saved."""
-    from torch._inductor.utils import count_tangents
-
-    if role == "backward":
-        return set(range(count_tangents(gm)))  # it counts the inputs that come before the tangents
-    context = TracingContext.try_get()
-    return set(context.fw_metadata.static_input_indices) if context and context.fw_metadata else set()
-
-
-def _end_step(device_index: int) -> None:
-    """The trees keep a forward's results until they hear that its backward has run."""
-    from torch._inductor.cudagraph_trees import get_manager
-
-    if manager := get_manager(device_index, create_if_none_exists=False):
-        manager.set_to_running_backward()
 
 
 def _devices(nodes: Iterable[fx.Node]) -> set[torch.device]:

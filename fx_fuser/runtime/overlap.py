@@ -37,7 +37,6 @@ def overlap_check(names: Sequence[str], mutated: Collection[int], varying: Seque
             cleared.clear()
         cleared.add(key)
 
-    check_disjoint.recipe = overlap_check, (names, mutated, varying)  # type: ignore[attr-defined]  # for pickling
     return check_disjoint
 
 

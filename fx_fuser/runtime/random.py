@@ -6,16 +6,13 @@ ATen draws the shift on the device, and each replay lands somewhere new among 2^
 """
 
 import threading
-from collections.abc import Callable, Set
 from functools import cache, lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fx_fuser.compat.internals import dropout_with_generator
 from fx_fuser.compat.modes import untraced
-from fx_fuser.target import VECTOR_BYTES
 
 _COUNTERS = 2**61
 _HOST = torch.device("cpu")
@@ -48,16 +45,6 @@ def advance(device: torch.device, words: int) -> tuple[int, int]:
         offset = generator.get_offset()
         generator.set_offset(offset + words)
         return generator.initial_seed(), offset
-
-
-def if_aligned(positions: Set[int], compiled: Callable[..., Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
-    """Eager's mask depends on the address of dropout's input, and no guard covers the address of an argument."""
-
-    def run(*arguments: Any) -> Any:
-        is_misaligned = any(arguments[position].data_ptr() % VECTOR_BYTES for position in positions)
-        return (otherwise if is_misaligned else compiled)(*arguments)
-
-    return run if positions else compiled
 
 
 @cache

@@ -26,7 +26,7 @@ _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.
 _QUERIES = (aten.sym_size.int, aten.sym_stride.int)
 
 
-def collapse_views(graph: fx.Graph, visible_outputs: int, inputs_are_guarded: bool) -> None:
+def collapse_views(graph: fx.Graph, visible_outputs: int | None, inputs_are_guarded: bool) -> None:
     """Give an ATen op one new header on the base's memory in place of a chain of views.
 
     Such a tensor has no `_base` and a version counter of its own, so a view stays a real one where the caller gets it,
@@ -65,7 +65,7 @@ def _compute_sizes_of_views(graph: fx.Graph) -> None:
         sizes.notice(node)
 
 
-def _real_views(graph: fx.Graph, visible_outputs: int) -> set[fx.Node]:
+def _real_views(graph: fx.Graph, visible_outputs: int | None) -> set[fx.Node]:
     outputs: Any = graph.output_node()
     visible: list[fx.Node] = []
     fx.map_arg(outputs.args[0][:visible_outputs], visible.append)

@@ -21,9 +21,8 @@ _MASKS = ("attn_bias", "attn_mask")
 _HIDDEN, _HIDDEN_IN_16_BITS = -1e9, -6e4
 
 
-def densify_masks(gm: fx.GraphModule) -> None:
+def densify_masks(graph: fx.Graph) -> None:
     """On Dynamo's graph: lay out in full a mask that repeats along the keys, which no fused attention takes."""
-    graph = gm.graph
     for node in graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
         mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
         if isinstance(mask, fx.Node) and _repeats_along_keys(mask.meta.get("example_value")):
@@ -35,7 +34,6 @@ def densify_masks(gm: fx.GraphModule) -> None:
             result.meta = dict(node.meta)
             node.replace_all_uses_with(result)
             result.args = (node,)
-            gm.recompile()
 
 
 def _repeats_along_keys(mask: torch.Tensor | None) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fx_fuser.compat.internals import OpOverload, argument_position
+from fx_fuser.compat.internals import OpOverload
 from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.ir.tensor.build import represent
 from fx_fuser.passes.convert.rules.random import BERNOULLI, BERNOULLI_EACH, NORMAL, UNIFORM
@@ -35,6 +35,8 @@ _library.define("draw_shifts(Device device, int count) -> Tensor[]")
 _library.impl("reserve_random", reserve_random, "CompositeExplicitAutograd")
 _library.impl("draw_shifts", draw_shifts, "CompositeExplicitAutograd")
 _RESERVE, _DRAW = torch.ops.fx_fuser.reserve_random.default, torch.ops.fx_fuser.draw_shifts.default
+
+MUST_BE_ALIGNED = "fx_fuser_must_be_aligned"  # in the meta of an input whose address decides a mask
 
 _BLOCK = 256  # threads, in eager's kernels
 _SINGLE_OR_LESS = (torch.float32, torch.float16, torch.bfloat16)
@@ -66,27 +68,25 @@ def bypass_dispatcher(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def split_random_ops(graph: fx.Graph, device_type: str, replayed: bool = False) -> set[int]:
-    """Returns the positions of the traced function's arguments that must be aligned for masks to be eager's.
+def split_random_ops(graph: fx.Graph, device_type: str, replayed: bool = False) -> None:
+    """Split them, and mark the inputs that must be aligned for masks to be eager's.
 
     A graph that will be `replayed` can take nothing from the host, and draws all that it needs on the device.
     """
     if not any(node.target in _RANDOM for node in graph.nodes):
-        return set()
+        return
     sizes = SizeSpeller(graph)
     for node in graph.find_nodes(op="placeholder"):  # to measure any other tensor would force it into memory
         sizes.notice(node)
     splitter = _Splitter(graph, sizes, replayed)
-    aligned = set()
     for node in list(graph.nodes):
         if node.target not in _RANDOM or not (sampler := _sampler(node, device_type)):
             continue
         if not all(sizes.can_spell(expression(size)) for size in sampler.result.shape):
             continue
         if node.target is aten.native_dropout.default and sampler.width > 1:
-            aligned.add(base_of(node.all_input_nodes[0]))
+            base_of(node.all_input_nodes[0]).meta[MUST_BE_ALIGNED] = True
         splitter.split(node, sampler)
-    return {position for position in map(argument_position, aligned) if position is not None}
 
 
 def _sampler(node: fx.Node, device_type: str) -> _Sampler | None:

@@ -1,30 +1,35 @@
 """What backward saves. functorch's min-cut partitioner decides, told what this compiler can fuse and compute again."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch import partitioners
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fx_fuser.compat.aot_autograd import inputs_written_by_wrapper
+from fx_fuser.compat.min_cut import min_cut
 from fx_fuser.passes.convert.registry import RULES, is_cheap
 from fx_fuser.passes.graph.aliases import base_of, readers, written_by
-from fx_fuser.passes.joint.smaller_saves import offer_smaller_saves
 
 aten = torch.ops.aten
 
 
 def split_joint_graph(joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[fx.GraphModule, ...]:
-    offer_smaller_saves(joint.graph)
     overwritten = _overwritten_inputs(joint.graph)
     if free := settings.get("static_lifetime_input_indices"):  # saving a buffer costs nothing, unless it takes a copy
         settings["static_lifetime_input_indices"] = [place for place in free if place not in overwritten]
-    with _knowing_our_rules():
-        forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+    forward, backward = min_cut(
+        joint,
+        inputs,
+        fusible=[op.overloadpacket for op in RULES],
+        # An embedding is stored for its later readers anyway. If it counts as fusible, they may not be computed again.
+        unfusible=[aten.embedding],
+        cheap=[op.overloadpacket for op in RULES if is_cheap(op)],
+        views=[op.overloadpacket for op in RULES if op.is_view],
+        **settings,
+    )
     _save_copies(forward, backward, {node.name for node in overwritten.values()}, settings["num_fwd_outputs"])
     return forward, backward
 
@@ -56,24 +61,3 @@ def _save_copies(forward: fx.GraphModule, backward: fx.GraphModule, overwritten:
                 copy.meta["val"] = saved.meta["val"].clone()
     output.args = (tuple(results),)
     forward.recompile()
-
-
-@contextmanager
-def _knowing_our_rules() -> Iterator[None]:
-    """The partitioner has fixed lists of ops, and no parameter for them. Dynamo compiles under a lock."""
-    stock = partitioners.get_default_op_list
-    ops = stock()
-    for target in RULES:
-        ops.fusible_ops.add(target.overloadpacket)
-        if is_cheap(target):
-            ops.recomputable_ops.add(target.overloadpacket)
-        if target.is_view:
-            ops.view_ops.add(target.overloadpacket)
-    # An embedding is stored for its later readers anyway. If it counts as fusible, they may not be computed again.
-    ops.fusible_ops.discard(aten.embedding)
-
-    partitioners.get_default_op_list = lambda: ops
-    try:
-        yield
-    finally:
-        partitioners.get_default_op_list = stock

@@ -1,4 +1,4 @@
-"""torch's private APIs change between releases, so only a few named modules may touch them.
+"""torch's private APIs change between releases, so only the modules in compat/ may touch them.
 
 An ATen op whose name starts with an underscore is part of the graphs that we are given, and does not count.
 """
@@ -9,16 +9,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-ALLOWED = {
-    "fx_fuser/compat/internals.py",  # single names that several modules need: op types, schemas, pytrees, fast calls
-    "fx_fuser/compat/modes.py",
-    "fx_fuser/compat/aot_autograd.py",  # AOTAutograd's entry, settings and metadata
-    "fx_fuser/compat/aot_cache.py",  # AOTAutograd's cache
-    "fx_fuser/frontend/fuse.py",  # the insides of traced and exported modules
-    "fx_fuser/report/isolation.py",  # Dynamo's cache
-    "fx_fuser/runtime/cuda_graphs.py",  # Inductor's CUDA graph trees
-    "passes/joint/recompute.py",  # the min-cut partitioner
-}
 
 
 def is_private(name):
@@ -54,12 +44,12 @@ def private_uses(tree):
         yield from (path for path in paths if any(map(is_private, path.split("."))))
 
 
-def test_exactly_the_named_modules_touch_private_apis():
+def test_only_compat_touches_private_apis_and_no_patch_is_a_mock():
     files = (path for folder in ("fx_fuser", "passes", "third_party") for path in (ROOT / folder).rglob("*.py"))
     trees = {path.resolve().relative_to(ROOT).as_posix(): ast.parse(path.read_bytes()) for path in files}
     uses = {name: set(private_uses(tree)) for name, tree in trees.items()}
-    assert {name: found for name, found in uses.items() if found and name not in ALLOWED} == {}
-    assert all(uses[name] for name in ALLOWED)
+    assert {name: found for name, found in uses.items() if found and not name.startswith("fx_fuser/compat/")} == {}
+    assert [name for name, tree in trees.items() if "/cli/" not in name and "unittest" in ast.dump(tree)] == []
 
 
 @pytest.mark.parametrize(

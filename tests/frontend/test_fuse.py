@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import fx_fuser
-from fx_fuser import backend
+from fx_fuser.frontend import captured
 
 TRACERS = {
     "symbolic_trace": lambda module, args: fx.symbolic_trace(module),
@@ -186,7 +186,7 @@ def test_a_fused_module_can_be_explained(device):
 
 def test_cpu_tensors_without_the_emulator_get_one_notice(monkeypatch, caplog):
     monkeypatch.setenv("FX_FUSER_EMULATE", "0")
-    backend._notice_no_gpu.cache_clear()
+    captured._notice_no_gpu.cache_clear()
     model, x = Layer(), torch.randn(4, 16)
     with caplog.at_level(logging.WARNING, "fx_fuser"):
         assert_close(fx_fuser.fuse(fx.symbolic_trace(model), [x])(x), model(x))
@@ -206,14 +206,14 @@ def test_bad_arguments_are_named():
             fx_fuser.fuse(gm, examples)
 
 
-def test_overlapping_inputs_are_right_or_refused(device):
+def test_overlapping_inputs_are_right(device):
     gm = fx.symbolic_trace(lambda x, y: x.add_(1) * y)
     base, other = torch.randn(32, device=device), torch.randn(16, device=device)
     twin = base.clone()
     assert_close(fx_fuser.fuse(gm, [base[:16], base[8:24]])(base[:16], base[8:24]), gm(twin[:16], twin[8:24]))
     assert_close(base, twin)
-    with pytest.raises(ValueError, match="share memory"):
-        fx_fuser.fuse(gm, [base[:16], other])(base[:16], base[8:24])
+    assert_close(fx_fuser.fuse(gm, [base[:16], other])(base[:16], base[8:24]), gm(twin[:16], twin[8:24]))
+    assert_close(base, twin)
 
 
 def test_each_call_draws_new_random_numbers(device):

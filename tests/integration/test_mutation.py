@@ -68,13 +68,20 @@ def test_inputs_that_overlap_when_traced(device):
     assert assert_like_eager(build).launches
 
 
-def test_inputs_that_overlap_only_later_are_an_error(device, watch):
-    compiled = watch.compile(lambda a, b: a.add_(1) * b)
-    compiled(torch.randn(12, device=device), torch.randn(12, device=device))
-    pool = torch.zeros(20, device=device)
-    with pytest.raises(Exception, match="share memory and one of them is written in place"):
-        compiled(pool[:12], pool[8:])
-    assert not pool.any()
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_inputs_that_overlap_only_later(device, watch, requires_grad):
+    def fn(a, b):
+        return a.add_(1) + b
+
+    def outcome(f):
+        leaf = torch.arange(20.0, device=device, requires_grad=requires_grad)
+        f(leaf[:12].clone(), leaf[8:].clone())
+        pool = leaf * 1
+        result = f(pool[:12], pool[8:])
+        return result, pool, torch.autograd.grad(result.square().sum(), leaf) if requires_grad else ()
+
+    assert_close(outcome(watch.compile(fn)), outcome(fn))
+    assert watch.launches and watch.captures == 1
 
 
 def test_a_write_on_aten_does_not_run_finished_readers_again(device):

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from fx_fuser.errors import FuserError
 from tests.fuzz.program import Input, Program
 from tests.fuzz.run import Way, check
 
@@ -42,7 +41,7 @@ def test_idle_threads_do_not_check_indices_that_were_written_in_place():
     agrees(inputs, "v0 = x0[x1.long()]", "x1.add_(100)", outputs=("v0",))
 
 
-def test_inputs_that_grow_into_each_other_are_refused(device):
+def test_inputs_that_grow_into_each_other_get_eagers_error(device):
     def add_to(x, y):
         x.add_(y)
 
@@ -50,7 +49,7 @@ def test_inputs_that_grow_into_each_other_are_refused(device):
     compiled(torch.ones(9, device=device), torch.ones(9, device=device))
     first, second = (memory.new_empty(0).set_(memory.untyped_storage(), start, [8]) for start in (0, 8))
     compiled(first, second)
-    with pytest.raises(FuserError, match="share memory"):
+    with pytest.raises(RuntimeError, match="refer to a single memory location"):
         compiled(first.resize_(12), second.resize_(12))
 
 

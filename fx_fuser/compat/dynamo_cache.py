@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, eval_frame, pgo
+
+from fx_fuser.compat.patches import patched
 
 
 @contextmanager
@@ -24,7 +25,7 @@ def compiled_aside(fn: Callable[..., Any], backend: Callable[..., Any]) -> Itera
     room = config.recompile_limit + max((len(guards) for _, guards in before.values()), default=0)
     try:
         with (
-            patch.object(pgo, "_CODE_STATE", None),
+            patched(pgo, "_CODE_STATE", None),
             config.patch(recompile_limit=room),
             torch.compiler.set_stance("default", force_backend=backend),
         ):

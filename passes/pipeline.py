@@ -1,0 +1,83 @@
+"""Every pass over a graph, in the order in which it runs.
+
+    Dynamo ► CAPTURED ► AOTAutograd, with `decompose` ► TRACED ► JOINT ► `recompute` splits off the backward
+    each of the resulting graphs ► FUNCTIONAL ► `partition`, `convert`, `replace` ► HOST ► `emit`
+
+An inference graph skips JOINT and the split. A pass edits its graph in place, and knows no more than its `Context`.
+Under CUDA graphs, `device_ints` changes an inference graph's inputs before FUNCTIONAL, and wraps its call to match.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import fx
+
+from fx_fuser.options import Settings
+from fx_fuser.passes.host.check_foreign import check_foreign_results
+from fx_fuser.passes.host.collapse_views import collapse_views
+from fx_fuser.passes.host.tie_saved import tie_saved_tensors
+from fx_fuser.passes.joint.attention import densify_masks, fold_constant_masks
+from fx_fuser.passes.joint.library import rewrite_library_calls
+from fx_fuser.passes.joint.random import bypass_dispatcher, split_random_ops
+from fx_fuser.passes.joint.smaller_saves import offer_smaller_saves
+from fx_fuser.passes.partition.mutations import hoist_writes
+
+Role = Literal["inference", "forward", "backward"]
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What a pass may know about its graph, besides the nodes."""
+
+    settings: Settings
+    role: Role = "inference"
+    replayed: bool = False  # whether it will run as a CUDA graph, which can take nothing from the host
+    visible_outputs: int | None = None  # how many results reach the caller, if not all. Autograd saves the others.
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    run: Callable[[fx.Graph, Context], object]
+    when: Callable[[Context], bool] = lambda context: True
+
+
+def apply(passes: Sequence[Pass], graph: fx.Graph, context: Context) -> None:
+    for step in passes:
+        if step.when(context):
+            step.run(graph, context)
+
+
+def _may_approximate(context: Context) -> bool:
+    return not context.settings.options.exact_math
+
+
+def _is_only_run(context: Context) -> bool:
+    return not context.settings.hands_graph_back
+
+
+# On Dynamo's graph of calls to torch.
+CAPTURED = (Pass(lambda graph, _: densify_masks(graph), _may_approximate),)
+
+# On the ATen graph, which for training holds both the forward and the backward.
+TRACED = (
+    Pass(lambda graph, context: split_random_ops(graph, context.settings.device_type, context.replayed)),
+    Pass(lambda graph, context: rewrite_library_calls(graph, context.settings.device_type)),
+    Pass(lambda graph, _: fold_constant_masks(graph), _may_approximate),
+)
+
+# On a training graph, just before it is split.
+JOINT = (Pass(lambda graph, _: offer_smaller_saves(graph)),)
+
+# On an inference, forward or backward graph, just before it is cut into segments.
+FUNCTIONAL = (Pass(lambda graph, _: hoist_writes(graph)),)
+
+# On the graph that runs, in which each segment is one call. First come those that keep it right, then the faster ways.
+HOST = (
+    Pass(lambda graph, _: check_foreign_results(graph)),
+    Pass(lambda graph, context: tie_saved_tensors(graph, context.visible_outputs)),
+    Pass(lambda graph, _: bypass_dispatcher(graph), _is_only_run),
+    Pass(
+        lambda graph, context: collapse_views(graph, context.visible_outputs, context.role != "backward"), _is_only_run
+    ),
+)
