@@ -191,7 +191,10 @@ def _build(fresh: Mapping[CompiledSegment, Variant]) -> None:
                 _build({segment: variant})
         return
     for segment, variant in fresh.items():
-        segment.add(variant, [next(launchers) for _ in variant.executable.kernels])
+        try:
+            segment.add(variant, [next(launchers) for _ in variant.executable.kernels])
+        except Exception as error:
+            segment.fail(error, variant.seen, variant.misaligned)
 
 
 def _written_back(argument: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

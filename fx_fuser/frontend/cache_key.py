@@ -90,7 +90,8 @@ def captured_key(gm: fx.GraphModule, examples: Sequence[Any], settings: Settings
 def traced_key(gm: fx.GraphModule, context: Context) -> str:
     """The key of all that follows tracing. Foreign code has run by then, and a custom op is only a name to call."""
     writer = _TracedWriter()
-    texts = [*writer.graph(gm), repr(context), repr((torch.get_default_dtype(), torch.get_deterministic_debug_mode()))]
+    modes = torch.get_default_dtype(), torch.get_deterministic_debug_mode(), torch.compiler.config.cache_key_tag
+    texts = [*writer.graph(gm), repr(context), repr(modes)]
     return disk.key("traced graph", *texts, *writer.surroundings(context.settings))
 
 

@@ -9,6 +9,8 @@ from functools import lru_cache
 from fx_fuser.runtime.executable import Formula, Guards, TensorGuard
 from fx_fuser.target import VECTOR_BYTES
 
+_CHAIN = 64  # operands of one `a | b | ...`, which Python's compiler recurses along
+
 
 def guard_lines(guards: Guards, device_index: int | None, guarded: bool, give_up: str) -> list[str]:
     """Lines that name the sizes and addresses of the arguments `a0`, `a1`..., and run `give_up` if those do not fit.
@@ -61,8 +63,9 @@ def _numeric_tests(guards: Guards, given: Sequence[str]) -> tuple[list[str], lis
             bindings.append(f"{size.name}, {size.name}_rest = divmod({value}, {size.factor})")
             tests.append(f"{size.name}_rest")
     tests += [f"{condition} < 0" for condition in guards.conditions]
-    if aligned := [f"in{tensor.argument}" for tensor in guards.tensors if tensor.aligned]:
-        tests.append(f"({' | '.join(aligned)}) % {VECTOR_BYTES}")
+    aligned = [f"in{tensor.argument}" for tensor in guards.tensors if tensor.aligned]
+    for first in range(0, len(aligned), _CHAIN):
+        tests.append(f"({' | '.join(aligned[first : first + _CHAIN])}) % {VECTOR_BYTES}")
     if odd := [f"in{tensor.argument} % {VECTOR_BYTES}" for tensor in guards.tensors if not tensor.aligned]:
         tests.append(f"not ({(' and ' if guards.misalignment == 'all' else ' or ').join(odd)})")
     return bindings, tests

@@ -4,6 +4,9 @@ A file is stored once, under the hash of its content, and each of its keys is a 
 library can serve many kernels, and damage is seen on reading. Files appear by rename and nothing is locked: racing
 processes at worst do the same work twice, and a killed one leaves nothing to wait for. A cache that cannot be used
 costs time, never a result.
+
+Listing a full cache takes longer than a store, so a tally says when to: a file that grows by a byte for each KiB
+stored.
 """
 
 import functools
@@ -24,6 +27,7 @@ from fx_fuser.errors import FuserError
 log = logging.getLogger(__name__)
 
 DEFAULT_LIMIT_MB = 1024
+TALLY = "tally"
 ABANDONED_SECONDS = 24 * 3600  # an unfinished file of this age has no writer
 OUR_FILES = re.compile(r"[0-9a-f]{64}\.(key|data|partial)")
 
@@ -80,13 +84,16 @@ def load(key: str) -> bytes | None:
 
 def store(keys: Iterable[str], data: bytes) -> None:
     """Keep one file under any number of keys."""
-    digest = _digest(data)
+    digest, limit = _digest(data), limit_bytes()
+    lines = {key: f"{key} {digest}".encode() for key in keys}
     try:
         folder = prepare()
+        estimate = _count(len(data) + sum(map(len, lines.values())))  # first, so that a killed writer's file counts
         _write(folder / f"{digest}.data", data)
-        for key in keys:
-            _write(folder / f"{key}.key", f"{key} {digest}".encode())
-        _trim()
+        for key, line in lines.items():
+            _write(folder / f"{key}.key", line)
+        if estimate is None or estimate > limit:
+            _trim(limit)
     except OSError as error:
         _warn_once(f"fx_fuser cannot write to its kernel cache in {directory()}: {error.strerror or error}")
 
@@ -108,27 +115,56 @@ def clear() -> None:
     """Remove every entry, and nothing else."""
     for path in _files():
         path.unlink(missing_ok=True)
+    with suppress(FileNotFoundError, NotADirectoryError):
+        (directory() / TALLY).unlink()
 
 
-def _trim() -> None:
-    """Past the limit, drop the least recently used files, and then the keys that lead nowhere."""
+def _count(added: int) -> int | None:
+    """Add so many bytes to the tally, and return its total. None if there is no tally yet.
+
+    It errs upwards, as a file that is stored again counts again. Appending needs no lock.
+    """
+    try:
+        descriptor = os.open(directory() / TALLY, os.O_WRONLY | os.O_APPEND)
+    except FileNotFoundError:
+        return None
+    with open(descriptor, "ab", buffering=0) as tally:
+        tally.write(bytes(_kibibytes(added)))
+        return tally.tell() << 10
+
+
+def _kibibytes(size: int) -> int:
+    return -(-size >> 10)
+
+
+def _trim(limit: int) -> None:
+    """Measure the cache, make room if it is nearly full, and set the tally right."""
     files = _files()
-    for path, status in files.items():
+    for path, status in list(files.items()):
         if path.suffix == ".partial" and time.time() - status.st_mtime > ABANDONED_SECONDS:
             path.unlink(missing_ok=True)
-    size, limit = sum(status.st_size for status in files.values()), limit_bytes()
-    if size <= limit:
-        return
+            del files[path]
+    size = sum(status.st_size for status in files.values())
+    if size > 0.9 * limit:
+        size -= _evict(files, size - 0.8 * limit)  # leave room, so that the next listing is many stores away
+    _write(directory() / TALLY, bytes(_kibibytes(size)))
+
+
+def _evict(files: dict[Path, os.stat_result], wanted: float) -> int:
+    """Drop the least recently used files, and then the keys that lead nowhere. Returns how many bytes that frees."""
+    freed = 0
     for path in sorted(files, key=lambda path: files[path].st_mtime_ns):
-        if path.suffix == ".data" and size > 0.8 * limit:  # leave room, so that not every store has to trim
+        if path.suffix == ".data" and freed < wanted:
             path.unlink(missing_ok=True)
-            size -= files[path].st_size
+            freed += files[path].st_size
     for path in files:
         if path.suffix == ".key":
             with suppress(FileNotFoundError):
                 digest = path.read_text("ascii", errors="replace").partition(" ")[2]
                 if not os.path.exists(path.parent / f"{digest}.data"):
                     path.unlink()
+                    freed += files[path].st_size
+    return freed
 
 
 def _files() -> dict[Path, os.stat_result]:

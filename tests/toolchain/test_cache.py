@@ -117,3 +117,13 @@ def test_what_a_killed_writer_left_is_removed_in_time():
     os.utime(old, (1, 1))
     cache.store([C], b"library")
     assert only("partial") == recent
+
+
+def test_a_store_lists_the_folder_only_when_it_may_be_full(monkeypatch):
+    monkeypatch.setenv("FX_FUSER_CACHE_MB", "1")
+    listings, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listings.append(folder) or scandir(folder))
+    for number in range(300):
+        cache.store([cache.key(str(number))], number.to_bytes(10_000))
+    assert 2 <= len(listings) <= 15
+    assert 700_000 < cache.usage().bytes <= 1 << 20
