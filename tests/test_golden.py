@@ -1,4 +1,4 @@
-"""The IR and the CUDA of a program for each scheduler. `EXPECTTEST_ACCEPT=1` rewrites tests/golden."""
+"""The IR, the plan and the CUDA of a program for each scheduler. `EXPECTTEST_ACCEPT=1` rewrites tests/golden."""
 
 import re
 from pathlib import Path
@@ -48,10 +48,11 @@ def check_golden(actual, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_ir_and_the_cuda_are_the_golden_ones(name):
+def test_the_ir_the_plan_and_the_cuda_are_the_golden_ones(name):
     program = program_of(*CASES[name])
     assert name.startswith(bodies_of(program)[0].schedule.scheduler)
     check_golden(format_fusion(program.fusion) + "\n", f"{name}.ir")
+    check_golden(f"{program.plan}\n", f"{name}.plan")
     check_golden("\n".join(launch.kernel.source for launch in program.launches), f"{name}.cu")
 
 

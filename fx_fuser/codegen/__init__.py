@@ -1,1 +1,1 @@
-"""From a schedule to statements to CUDA text."""
+"""From a nest and its schedule to statements, and from those to CUDA text."""

@@ -55,6 +55,8 @@ _CASE = """  if (table{number}.holds(block)) {{
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
+    """The pieces of a kernel's text, and what the host passes to it."""
+
     preamble: str
     parameters: list[str]
     code: str
@@ -64,6 +66,8 @@ class _Entry:
 
 @dataclass(frozen=True, slots=True)
 class Launch:
+    """A kernel with its grid and its arguments, and the parts that it runs."""
+
     kernel: Kernel
     blocks: Index
     arguments: tuple[Source, ...]
@@ -71,23 +75,26 @@ class Launch:
 
 
 def assemble(bodies: Sequence[Body], labels: Mapping[Node, str], facts: Facts) -> list[Launch]:
-    """`labels` names the user's op behind each node."""
+    """The launches that run these independent bodies. `labels` names the user's op behind each node."""
     return [_launch(group, labels) for group in _groups(bodies, facts)]
 
 
 def _groups(bodies: Sequence[Body], facts: Facts) -> Iterator[list[Body]]:
-    """A launch has one block size, and every part pays for the greediest one's registers and shared memory."""
+    """The bodies that can share each launch.
+
+    A launch has one block size, and every part pays for the greediest one's registers and shared memory.
+    """
     kinds: dict[object, list[Body]] = {}
     for place, body in enumerate(bodies):
         greedy = body.shared_bytes > _LIGHT_SHARED_BYTES and facts.hint(body.schedule.blocks) > 256
         appetite = body.shared_bytes.bit_length() if greedy else 0
-        alone = body.cluster > 1 or body.schedule.scheduler == "inner_outer"
+        alone = body.cluster > 1 or body.nest.columns is not None
         kinds.setdefault(place if alone else (body.schedule.threads, appetite), []).append(body)
     for kind in kinds.values():
         group: list[Body] = []
         size = distinct = 0
         # The blocks that run longest go first.
-        for twins in _twins(sorted(kind, key=lambda body: body.schedule.scheduler == "pointwise")):
+        for twins in _twins(sorted(kind, key=lambda body: body.schedule.filler)):
             distinct += 1
             for body in twins:
                 needed = struct.calcsize(_format(body)) + 8

@@ -25,8 +25,9 @@ def is_exact(value: Scalar, dtype: torch.dtype, depth: int = 3) -> bool:
     return False
 
 
-@lru_cache(maxsize=1024)  # the answer takes a tensor
+@lru_cache(maxsize=1024)
 def _holds(dtype: torch.dtype, number: bool | int | float) -> bool:
+    """Whether a dtype has this number exactly. It is cached because finding out makes a tensor."""
     return represent(number, dtype) == number
 
 

@@ -1,130 +1,146 @@
-"""Statements, the scopes that collect them, and their text."""
+"""The statements of a kernel: the last form that a part takes before it is text."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-
-from fx_fuser.ir.index import Symbol
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 
-@dataclass
-class Block:
-    """Statements under a header such as `for (...)` or `if (...)`. A simple statement is its text."""
+@dataclass(frozen=True, slots=True)
+class Code:
+    """A C++ expression, with the local variables that it reads. No pass looks inside the text."""
 
-    header: str = ""
-    pragma: str = ""
-    body: list[Block | Let | str] = field(default_factory=list)
-    binds: set[Symbol] = field(default_factory=set)  # the counters that get their values here
-    names: dict[Hashable, str] = field(default_factory=dict)  # what has been computed here
+    text: str
+    reads: frozenset[str] = frozenset()
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def variable(name: object) -> Code:
+    return Code(str(name), frozenset({str(name)}))
+
+
+def code(template: str, *parts: Code | str | int) -> Code:
+    """The template with its `{}` filled in: `code("{} + {}", a, 1)`."""
+    return Code(template.format(*parts), _reads(parts))
+
+
+def joined(separator: str, parts: Iterable[Code]) -> Code:
+    listed = list(parts)
+    return Code(separator.join(part.text for part in listed), _reads(listed))
+
+
+def _reads(parts: Iterable[object]) -> frozenset[str]:
+    return frozenset[str]().union(*(part.reads for part in parts if isinstance(part, Code)))
+
+
+Reach: TypeAlias = Literal["block", "cluster"]
 
 
 @dataclass(frozen=True, slots=True)
 class Let:
-    """A constant whose value has no effects, so that it can be left out if nothing reads it."""
+    """A constant. Unless computing it has effects, it is left out if nothing reads it."""
 
     type: str
     name: str
-    value: str
+    value: Code
+    has_effects: bool = False
 
 
-def prune(block: Block) -> set[str]:
-    """Drop the constants that nothing reads, and return the names that the block needs from outside."""
-    read: set[str] = set()
-    kept: list[Block | Let | str] = []
-    for statement in reversed(block.body):
-        match statement:
-            case Let(name=name) if name not in read:
-                continue
-            case Let(name=name, value=value):
-                read = (read - {name}) | _words(value)
-            case Block():
-                read |= prune(statement)
-            case str():
-                read |= _words(statement)
-        kept.append(statement)
-    block.body = kept[::-1]
-    return read | _words(block.header)
+@dataclass(frozen=True, slots=True)
+class Declare:
+    """A variable in registers, or with `sizes` an array of them."""
+
+    type: str
+    name: str
+    sizes: tuple[int, ...] = ()
+    value: Code | None = None
 
 
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"[A-Za-z_]\w*", text))
+@dataclass(frozen=True, slots=True)
+class SharedArray:
+    """A pointer to `size` bytes of the block's shared memory. A pass decides at which `offset`."""
+
+    type: str
+    name: str
+    size: int
+    offset: int | None = None
 
 
-def render(statements: Iterable[Block | Let | str], depth: int = 1) -> Iterator[str]:
-    indent = "  " * depth
-    for statement in statements:
-        match statement:
-            case str():
-                yield indent + statement if statement else ""
-            case Let(type=c_type, name=name, value=value):
-                yield f"{indent}const {c_type} {name} = {value};"
-            case Block(header=header, pragma=pragma, body=body):
-                if pragma:
-                    yield f"{indent}#pragma {pragma}"
-                if header and len(body) == 1 and isinstance(body[0], str) and len(indent + header + body[0]) < 110:
-                    yield f"{indent}{header} {body[0]}"
-                else:
-                    yield indent + f"{header} {{".lstrip()
-                    yield from render(body, depth + 1)
-                    yield f"{indent}}}"
+@dataclass(frozen=True, slots=True)
+class Assign:
+    target: Code
+    value: Code
 
 
-class Scopes:
-    """The blocks that are open, outermost first.
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A call that is made for its effect, such as a store, by the threads for which `when` holds."""
 
-    A block joins its parent only when it closes. A statement can therefore be hoisted at any time, to just before
-    the loops that it does not depend on, by adding it to an outer block.
-    """
+    call: Code
+    when: Code | None = None
 
-    def __init__(self) -> None:
-        self.root = Block()
-        self._open = [self.root]
-        self._taken = Counter[str]()
 
-    @property
-    def current(self) -> Block:
-        return self._open[-1]
+@dataclass(frozen=True, slots=True)
+class Publish:
+    """A statement that writes to a shared array, for other threads to read."""
 
-    def emit(self, statement: str) -> None:
-        self.current.body.append(statement)
+    array: str
+    statement: Call
 
-    def let(self, c_type: str, name: object, value: str) -> None:
-        self.current.body.append(Let(c_type, str(name), value))
 
-    def hide(self, keys: Iterable[Hashable]) -> None:
-        """These have other values in the current block than the outer blocks have computed."""
-        self.current.names |= dict.fromkeys(keys, "")
+@dataclass(frozen=True, slots=True)
+class Collect:
+    """A statement that reads what other threads of the block, or of the cluster, have published in a shared array."""
 
-    def find(self, key: Hashable) -> str | None:
-        return next((block.names[key] for block in reversed(self._open) if key in block.names), None)
+    array: str
+    reach: Reach
+    statement: Assign | Declare
 
-    @contextmanager
-    def block(self, header: str, binds: Iterable[Symbol] = (), pragma: str = "") -> Iterator[None]:
-        self._open.append(Block(header, pragma, binds=set(binds)))
-        yield
-        closed = self._open.pop()
-        if closed.body:
-            self.current.body.append(closed)
 
-    def has_values(self, counters: Iterable[Symbol]) -> bool:
-        return all(any(counter in block.binds for block in self._open) for counter in counters)
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """No thread of the block, or of the cluster, goes on until all have come here. Only a pass makes these."""
 
-    def depth_of(self, counters: Iterable[Symbol]) -> int:
-        """How many blocks must be open for these counters to have the values that they have now."""
-        depths = {counter: depth for depth, block in enumerate(self._open, start=1) for counter in block.binds}
-        return max((depths[counter] for counter in counters), default=1)
+    reach: Reach
+    why: str = ""
 
-    def fresh(self, stem: str) -> str:
-        self._taken[stem] += 1
-        return f"{stem}_{self._taken[stem] - 1}"
 
-    @contextmanager
-    def hoisted(self, depth: int) -> Iterator[None]:
-        inner = self._open[depth:]
-        del self._open[depth:]
-        yield
-        self._open += inner
+@dataclass(frozen=True, slots=True)
+class Comment:
+    """A heading for the statements that follow."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    """`for (type counter = start; condition; counter += stride)`. Only an `unrolled` counter may index registers."""
+
+    type: str
+    counter: str
+    start: Code
+    condition: Code
+    unrolled: bool
+    stride: int | None = None  # None: `++`
+    body: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    condition: Code
+    body: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """Braces, within which a name can mean something else."""
+
+    body: tuple[Statement, ...] = ()
+
+
+Simple: TypeAlias = Let | Declare | SharedArray | Assign | Call | Publish | Collect | Barrier | Comment
+Compound: TypeAlias = For | If | Scope
+Statement: TypeAlias = Simple | Compound

@@ -3,18 +3,21 @@
 import math
 import struct
 from collections.abc import Sequence
+from typing import assert_never
 
 import torch
 
+from fx_fuser.codegen.builder import Builder, Scoped
+from fx_fuser.codegen.fragment import Fragment
 from fx_fuser.codegen.indices import IndexPrinter
 from fx_fuser.codegen.narrow import bf16_arithmetic, is_exact, needed_by
 from fx_fuser.codegen.parameters import Parameters, register_type
-from fx_fuser.codegen.statements import Scopes
+from fx_fuser.codegen.statements import Call, Code, Declare, code, joined
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, is_narrow_float
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.scalars import Scalar
 from fx_fuser.ir.traversal import postorder
-from fx_fuser.schedule.tile import Tile
+from fx_fuser.schedule.tile import Run, Tile
 
 
 def literal(value: bool | int | float, dtype: torch.dtype) -> str:
@@ -39,91 +42,120 @@ def _shortest_float(value: float) -> str:
     return repr(value)
 
 
+def take_in(state: sc.Accumulate, entry: Code, term: Sequence[Code]) -> Code:
+    """The call by which a state takes in one term: an element, or another state."""
+    is_element = not state.merges or len(term) == 1 + state.reducer.finds_position
+    return code("{}.add({})" if is_element else "{}.merge({{{}}})", entry, joined(", ", term))
+
+
 class Values:
-    """Runs and reduction states are the lowering's to make. It leaves how to read them in `scopes`."""
+    """Writes the code for scalars, each once, in the outermost loop that can hold it.
 
-    def __init__(self, scopes: Scopes, parameters: Parameters, index_type: str) -> None:
-        self.scopes, self.parameters = scopes, parameters
-        self.index = IndexPrinter(index_type, scopes, parameters, self._known)
+    What takes more than one point to make comes from others: `Loads` fills `packs`, a collective `provide`s its states,
+    and whoever has computed a value for a whole tile can `hold` it.
+    """
 
-    def of(self, root: Scalar, tile: Tile) -> str:
+    def __init__(self, builder: Builder, parameters: Parameters, index_type: str) -> None:
+        self.builder, self.parameters = builder, parameters
+        self.packs = Scoped[Run, Fragment](builder)
+        self._known = Scoped[Scalar, Code](builder)
+        self._provided = Scoped[Scalar, Code](builder)
+        self._held = Scoped[tuple[Tile, Scalar], Code](builder)
+        self.index = IndexPrinter(index_type, builder, parameters, self._known.__getitem__)
+
+    def provide(self, result: sc.Accumulate | sc.Prefix, entry: Code) -> None:
+        """Say how to read a collective's result, until the current block closes."""
+        self._provided[result] = entry
+
+    def hold(self, scalar: Scalar, tile: Tile, entry: Code) -> None:
+        """Say that an array has this scalar for each of a tile's positions, so that it need not be computed."""
+        self._held[tile, scalar] = entry
+
+    def is_held(self, scalar: Scalar, tile: Tile) -> bool:
+        return self._held.get((tile, scalar)) is not None
+
+    def of(self, root: Scalar, tile: Tile) -> Code:
+        """The scalar at the current position, after the statements that compute it, if none have yet."""
+        found: dict[Scalar, Code] = {}
+
         def pending(scalar: Scalar) -> tuple[Scalar, ...]:
-            known = self.scopes.find(scalar) or self.scopes.find((tile, scalar))
-            return () if known or isinstance(scalar, sc.Load) else needed_by(scalar)
+            depth = self.builder.depth_of(tile.needs[scalar])
+            if ready := self._known.get(scalar, depth) or self._provided.get(scalar) or self._held.get((tile, scalar)):
+                found[scalar] = ready
+            return () if ready or isinstance(scalar, sc.Load) else needed_by(scalar)
 
         for scalar in postorder([root], pending):
-            if not self.scopes.find(scalar):
-                with self.scopes.hoisted(self.scopes.depth_of(tile.needs[scalar])):
-                    in_array = self.scopes.find((tile, scalar))
-                    self.scopes.current.names[scalar] = in_array or self._define(scalar, tile)
-        return self._known(root)
+            if scalar not in found:
+                with self.builder.hoisted(self.builder.depth_of(tile.needs[scalar])):
+                    operands = [] if isinstance(scalar, sc.Load) else [found[x] for x in needed_by(scalar)]
+                    found[scalar] = self._known[scalar] = self._define(scalar, operands, tile)
+        return found[root]
 
-    def take_in(self, state: sc.Accumulate, name: str, term: Sequence[str]) -> str:
-        """The statement by which a state takes in one term."""
-        is_element = not state.merges or len(term) == 1 + state.reducer.finds_position
-        return f"{name}.add({', '.join(term)});" if is_element else f"{name}.merge({{{', '.join(term)}}});"
+    def address(self, run: Run, tile: Tile) -> Code:
+        """The pointer to a run's first element."""
+        for operand in run.operands:
+            self.of(operand, tile)
+        return code("&{}[{}]", self.parameters.name(run.buffer), self.index(run.start))
 
     def state_type(self, state: sc.Accumulate | sc.Prefix) -> str:
         narrow = isinstance(state, sc.Accumulate) and state.reducer.finds_position and not state.merges
         positions = f", {self.index.type}" if narrow else ""
         return f"{state.reducer.struct}<{register_type(state.dtype)}{positions}>"
 
-    def _known(self, scalar: Scalar) -> str:
-        name = self.scopes.find(scalar)
-        assert name is not None
-        return name
+    def _define(self, scalar: Scalar, args: Sequence[Code], tile: Tile) -> Code:
+        def let(stem: str, value: Code) -> Code:
+            return self.builder.let(register_type(scalar.dtype), self.builder.fresh(stem), value)
 
-    def _let(self, stem: str, c_type: str, expression: str) -> str:
-        name = self.scopes.fresh(stem)
-        self.scopes.emit(f"const {c_type} {name} = {expression};")
-        return name
-
-    def _define(self, scalar: Scalar, tile: Tile) -> str:
-        c_type = register_type(scalar.dtype)
-        if isinstance(scalar, sc.Load):
-            run, element = tile.place[scalar]
-            return f"{self.scopes.find(run)}[{self.index(element)}]"
-        args = [self._known(operand) for operand in needed_by(scalar)]
         if wide := bf16_arithmetic(scalar):
-            return self._let(wide.op.name, c_type, f"bf16_{wide.op.name}({', '.join(args)})")
+            return let(wide.op.name, code("bf16_{}({})", wide.op.name, joined(", ", args)))
         match scalar:
             case sc.Const(value=value):
-                return literal(value, scalar.dtype)
+                return Code(literal(value, scalar.dtype))
             case sc.Argument():
-                return self.parameters.name(scalar)
+                return Code(self.parameters.name(scalar))
+            case sc.Load():
+                run, element = tile.place[scalar]
+                return code("{}[{}]", self.packs[run].entry, self.index(element))
             case sc.Apply(op=op):
-                return self._let(op.name.removeprefix("fast_"), c_type, op.expression(scalar.operands[0].dtype, *args))
+                return let(op.name.removeprefix("fast_"), code(op.template(scalar.operands[0].dtype), *args))
             case sc.Convert():
-                return self._convert(scalar, args[0])
+                stem, converted = _conversion(scalar, args[0])
+                return let(stem, converted) if stem else converted
             case sc.Choose():
-                return self._let("where", c_type, "{} ? {} : {}".format(*args))
+                return let("where", code("{} ? {} : {}", *args))
             case sc.Position():
-                return self._let("position", c_type, self.index(tile.index[scalar]))
+                return let("position", self.index(tile.index[scalar]))
             case sc.Test():
-                return self._let("inside", c_type, self.index.nonnegative(tile.index[scalar]))
+                return let("inside", self.index.nonnegative(tile.index[scalar]))
             case sc.Checked(extent=extent):
                 in_use = [args[1]] if scalar.operands[1] is not sc.TRUE else []
-                check = f"checked_index({', '.join([args[0], self.index(extent), *in_use])})"
-                return self._let("index", self.index.type, check)
+                check = code("checked_index({})", joined(", ", [args[0], self.index(extent), *in_use]))
+                return self.builder.let(self.index.type, self.builder.fresh("index"), check, has_effects=True)
             case sc.After():
                 return args[0]
             case sc.Member(name=name):
-                return f"i64({args[0]}.{name})" if name == "position" else f"{args[0]}.{name}"
-            case sc.Accumulate(over=over) if not over:
-                name = self.scopes.fresh(scalar.reducer.name)
-                self.scopes.emit(f"{self.state_type(scalar)} {name};")
+                return code("i64({}.{})" if name == "position" else "{}.{}", args[0], name)
+            case sc.Accumulate(over=over) if not over:  # a short reduction, written out
+                self.builder.add(Declare(self.state_type(scalar), name := self.builder.fresh(scalar.reducer.name)))
+                named = dict(zip(scalar.operands, args, strict=True))
                 for term in scalar.terms:
-                    self.scopes.emit(self.take_in(scalar, name, [self._known(operand) for operand in term]))
-                return name
-        raise AssertionError(f"the lowering has not provided this {type(scalar).__name__}")
+                    self.builder.add(Call(take_in(scalar, Code(name), [named[operand] for operand in term])))
+                return Code(name)
+            case sc.Accumulate() | sc.Prefix() | sc.Store():
+                raise AssertionError(f"the lowering has not provided this {type(scalar).__name__}")
+            case _:
+                assert_never(scalar)
 
-    def _convert(self, scalar: sc.Convert, x: str) -> str:
-        source, target = scalar.operands[0].dtype, scalar.dtype
-        c_type = register_type(target)
-        if scalar.bitwise:
-            bits = f"exactly<{C_NAMES[source]}>({x})" if is_narrow_float(source) else x
-            return self._let("bits", c_type, f"widen(bit_cast<{C_NAMES[target]}>({bits}))")
-        converted = x if compute_dtype(source) == compute_dtype(target) else f"convert<{c_type}>({x})"
-        if is_narrow_float(target) and not is_exact(scalar.operands[0], target):
-            return self._let("rounded", c_type, f"round_to<{C_NAMES[target]}>({converted})")
-        return x if converted is x else self._let("cast", c_type, converted)
+
+def _conversion(scalar: sc.Convert, x: Code) -> tuple[str | None, Code]:
+    """A stem for the result's name and its expression, or no stem and `x` if a register needs no change."""
+    source, target = scalar.operands[0].dtype, scalar.dtype
+    if scalar.bitwise:
+        bits = code("exactly<{}>({})", C_NAMES[source], x) if is_narrow_float(source) else x
+        return "bits", code("widen(bit_cast<{}>({}))", C_NAMES[target], bits)
+    converted = (
+        x if compute_dtype(source) == compute_dtype(target) else code("convert<{}>({})", register_type(target), x)
+    )
+    if is_narrow_float(target) and not is_exact(scalar.operands[0], target):
+        return "rounded", code("round_to<{}>({})", C_NAMES[target], converted)
+    return None if converted is x else "cast", converted

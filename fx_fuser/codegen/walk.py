@@ -1,25 +1,32 @@
-"""How a thread finds its place along one tiling: its block, its thread, its loops and its lanes."""
+"""How a thread finds its place along one tiling: its block, its thread, its loops and its vector's elements."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fx_fuser.codegen.values import Values
+from fx_fuser.codegen.indices import IndexPrinter
+from fx_fuser.codegen.statements import Code, For, Scope, code, joined, variable
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.schedule.schedule import Tiling
 from fx_fuser.schedule.split import block_symbol
 from fx_fuser.schedule.tile import Cursor
 
+_ZERO = Code("0")
+
 
 @dataclass(frozen=True, eq=False)
 class Walk:
-    """A thread past the end is not sent away, for barriers need it. It repeats the last vector and is not `live`."""
+    """The digits and the loops that give a cursor its values.
+
+    A thread past the end is not sent away, for barriers need it. It repeats the last vector and is not `live`.
+    """
 
     cursor: Cursor
-    values: Values
+    index: IndexPrinter
     backwards: bool
+    lockstep: bool = False  # every block takes `step_count` steps, though the last may find nothing to do
 
     @property
     def tiling(self) -> Tiling:
@@ -32,6 +39,10 @@ class Walk:
     @cached_property
     def block(self) -> Index:
         return 0 if self.tiling.block_count == 1 else block_symbol(self.tiling, self.name).expr
+
+    @cached_property
+    def warp(self) -> Index:
+        return self._counter("warp", self.tiling.warps)
 
     @cached_property
     def thread(self) -> Index:
@@ -47,12 +58,15 @@ class Walk:
         return self._counter("u", self.tiling.unroll)
 
     @cached_property
-    def lane(self) -> Index:
-        return self.cursor.lane.expr if self.cursor.lane else 0
+    def element(self) -> Index:
+        return self.cursor.element.expr if self.cursor.element else 0
 
     @cached_property
     def opened(self) -> Symbol:
-        """Stands for all that must be known before the unrolled copies can start."""
+        """A stand-in counter, bound where the block, the thread and the step are known.
+
+        An array over the unrolled copies can be hoisted as far as that, and no further.
+        """
         return ix.axis_symbol(f"{self.name}_opened", 1)
 
     @cached_property
@@ -61,41 +75,43 @@ class Walk:
         vectors = self.tiling.vectors
         return ix.axis_symbol(f"{self.name}_count", vectors + 1).expr if self.cursor.head else vectors
 
+    @property
+    def step_count(self) -> Index:
+        """How many steps the first block takes."""
+        return ix.ceil_div(self.count, self.tiling.block_count * self.tiling.tile)
+
     @cached_property
-    def live(self) -> str | None:
+    def live(self) -> Code | None:
         """The variable that says whether the thread is within the tiling, if it can ever be outside."""
         tiling = self.tiling
         whole_tiles = tiling.peel is None and ix.divides(tiling.tile, self.count)
-        none_spare = tiling.loops or tiling.block_count * tiling.tile == self.count
-        return None if whole_tiles and none_spare else f"{self.name}_live"
+        steps = self.step_count if self.lockstep else 1
+        none_spare = (tiling.loops and not self.lockstep) or steps * tiling.block_count * tiling.tile == self.count
+        return None if whole_tiles and none_spare else variable(f"{self.name}_live")
 
     @cached_property
     def edge(self) -> Cursor:
-        """Stands on one of the elements that peeling left over."""
+        """The cursor that stands on one of the elements which peeling left over."""
         return Cursor(replace(self.tiling, vector=1), ix.axis_symbol(f"{self.name}_edge", self.tiling.extent), None)
 
-    def first(self, step: Index) -> Index:
-        """The block's first vector in a step."""
-        return (step * self.tiling.block_count + self.block) * self.tiling.tile
-
     def open(self) -> None:
-        self.values.scopes.current.binds.add(self.opened)
+        """Start the walk in the current block, where its digits and its step are known."""
+        self.index.builder.bind(self.opened)
         if self.tiling.unroll == 1:
             self._bind_slot(self.step)
 
     def peel(self) -> None:
-        """Called once the row is known, on which it depends where the vectors start."""
-        index, scopes, head = self.values.index, self.values.scopes, self.cursor.head
-        scopes.let(
-            index.type, self.count, f"({index(self.tiling.extent)} - {index.operand(head)}) / {self.tiling.vector}"
-        )
-        if not self.tiling.loops:
+        """Count the whole vectors of the current row, on which it depends where they start."""
+        index, tiling = self.index, self.tiling
+        count = code("({} - {}) / {}", index(tiling.extent), index.operand(self.cursor.head), tiling.vector)
+        index.builder.let(index.type, self.count, count)
+        if not tiling.loops:
             self.open()
 
     @contextmanager
     def at_step(self, step: Index) -> Iterator[None]:
         """A block in which the thread stands where it will in another step."""
-        with self.values.scopes.block(""):
+        with self.index.builder.inside(Scope()):
             self._bind_slot(step, clamp=True)
             yield
 
@@ -104,9 +120,9 @@ class Walk:
         if not self.tiling.loops:
             yield
             return
-        index, step = self.values.index, self.step
-        header = f"for ({index.type} {step} = 0; {index.nonnegative(self.count - 1 - self.first(step))}; ++{step})"
-        with self.values.scopes.block(header, pragma="unroll 1"):
+        left = self.step_count - 1 - self.step if self.lockstep else self.count - 1 - self._first(self.step)
+        loop = For(self.index.type, str(self.step), _ZERO, self.index.nonnegative(left), unrolled=False)
+        with self.index.builder.inside(loop):
             self.open()
             yield
 
@@ -117,42 +133,43 @@ class Walk:
                 self._bind_slot(self.step)
             yield
 
-    @contextmanager
-    def lanes(self) -> Iterator[None]:
-        with self._unrolled(self.lane, self.tiling.vector):
-            yield
+    def elements(self) -> AbstractContextManager[None]:
+        return self._unrolled(self.element, self.tiling.vector)
 
     @contextmanager
     def edges(self) -> Iterator[None]:
-        """The first block takes the elements before the first vector and after the last, one for each thread."""
-        index, scopes, head = self.values.index, self.values.scopes, self.cursor.head
-        body = self.count * self.tiling.vector
-        within = ([f"{index(self.block)} == 0"] if self.block else []) + [f"e < {index(self.tiling.extent - body)}"]
-        header = f"for ({index.type} e = {index(self.thread)}; {' && '.join(within)}; e += {self.tiling.threads})"
-        with scopes.block(header, [self.edge.slot], pragma="unroll 1"):
-            place = f"e < {index.operand(head)} ? e : e + {index(body)}" if head else f"e + {index(body)}"
-            scopes.let(index.type, self.edge.slot, place)
+        """A loop in which the first block takes the elements before the first vector and after the last, singly."""
+        index, head, body = self.index, self.cursor.head, self.count * self.tiling.vector
+        within = [code("{} == 0", index(self.block))] if self.block else []
+        within.append(code("e < {}", index(self.tiling.extent - body)))
+        loop = For(index.type, "e", index(self.thread), joined(" && ", within), False, self.tiling.threads)
+        with index.builder.inside(loop, [self.edge.slot]):
+            place = (
+                code("e < {} ? e : e + {}", index.operand(head), index(body)) if head else code("e + {}", index(body))
+            )
+            index.builder.let(index.type, self.edge.slot, place)
             yield
+
+    def _first(self, step: Index) -> Index:
+        """The block's first vector in a step."""
+        return (step * self.tiling.block_count + self.block) * self.tiling.tile
 
     def _counter(self, role: str, count: Index) -> Index:
         return 0 if count == 1 else ix.axis_symbol(f"{self.name}_{role}", count).expr
 
-    @contextmanager
-    def _unrolled(self, counter: Index, count: int) -> Iterator[None]:
+    def _unrolled(self, counter: Index, count: int) -> AbstractContextManager[None]:
         if count == 1:
-            yield
-            return
-        header = f"for ({self.values.index.type} {counter} = 0; {counter} < {count}; ++{counter})"
-        with self.values.scopes.block(header, ix.symbols(counter), pragma="unroll"):
-            yield
+            return nullcontext()
+        loop = For(self.index.type, str(counter), _ZERO, Code(f"{counter} < {count}"), unrolled=True)
+        return self.index.builder.inside(loop, ix.symbols(counter))
 
     def _bind_slot(self, step: Index, clamp: bool = False) -> None:
-        index, scopes = self.values.index, self.values.scopes
-        scopes.current.binds.add(self.cursor.slot)
-        place, last = self.first(step) + self.copy * self.tiling.threads + self.thread, self.count - 1
-        text = index(last - place if self.backwards else place)
+        index, tiling = self.index, self.tiling
+        index.builder.bind(self.cursor.slot)
+        place = self._first(step) + (self.warp * tiling.unroll + self.copy) * tiling.threads + self.thread
+        last = self.count - 1
+        slot = index(last - place if self.backwards else place)
         if self.live or clamp:
-            live = f"{self.name}_live"
-            scopes.let("bool", live, index.nonnegative(last - place))
-            text = f"{live} ? {text} : {index(0 if self.backwards else last)}"
-        scopes.let(index.type, self.name, text)
+            live = index.builder.let("bool", f"{self.name}_live", index.nonnegative(last - place))
+            slot = code("{} ? {} : {}", live, slot, index(0 if self.backwards else last))
+        index.builder.let(index.type, self.name, slot)

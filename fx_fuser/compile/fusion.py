@@ -7,13 +7,14 @@ from itertools import count
 from fx_fuser.codegen.assemble import Launch, assemble
 from fx_fuser.codegen.lower import lower
 from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.loop.nest import Scanning
 from fx_fuser.ir.loop.scalars import Buffer
 from fx_fuser.ir.tensor.nodes import Fusion, Node
-from fx_fuser.plan import plan
+from fx_fuser.plan import Plan, plan
 from fx_fuser.plan.access import traffic
-from fx_fuser.schedule import accepts, default_schedule
-from fx_fuser.schedule.passes import suited
+from fx_fuser.schedule import default_schedule, objection
 from fx_fuser.schedule.problem import Problem
+from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Schedule
 from fx_fuser.schedule.split import split_off_finish
 from fx_fuser.target import Target
@@ -25,7 +26,10 @@ _SHAREABLE_BLOCKS = (64, 128, 256)
 
 @dataclass(frozen=True, slots=True)
 class Program:
+    """A fusion at each later stage: its plan, and the launches, whose bodies have the nests and the schedules."""
+
     fusion: Fusion
+    plan: Plan
     launches: tuple[Launch, ...]
 
 
@@ -37,8 +41,9 @@ def compile_fusion(
     misaligned: Collection[int] = (),
     choose: Chooser = default_schedule,
 ) -> Program:
-    """The program is right for all sizes that meet the conditions which this leaves in `facts`."""
-    waves = plan(fusion, facts, lambda part: accepts(Problem(part, target, facts.scratch())), misaligned)
+    """Plan, schedule and lower a fusion. The result is right for all sizes that meet the conditions left in `facts`."""
+    planned = plan(fusion, facts, lambda part: objection(Problem(part, target, facts.scratch())), misaligned)
+    waves = planned.waves
     temporaries = [buffer.number for wave in waves for part in wave for buffer in part.writes if buffer.role == "tmp"]
     numbers = count(max(temporaries, default=-1) + 1)
     launches: list[Launch] = []
@@ -52,7 +57,7 @@ def compile_fusion(
         for problem, schedule in zip(problems, schedules, strict=True):
             walked_backwards |= dict.fromkeys(_streamed_buffers(problem), schedule.backwards)
         launches += launch_wave(problems, schedules, numbers, labels or {})
-    return Program(fusion, tuple(launches))
+    return Program(fusion, planned, tuple(launches))
 
 
 def launch_wave(
@@ -72,7 +77,10 @@ def launch_wave(
 
 
 def _choose_together(problems: Sequence[Problem], choose: Chooser) -> list[Schedule]:
-    """A part with no reduction runs about as well in blocks of another size, so it follows the part that cares most."""
+    """A schedule for each part of a wave, with one block size where that costs little, so that they can share a launch.
+
+    A part with no reduction runs about as well in blocks of another size, so it follows the part that cares most.
+    """
 
     def claim(place: int) -> tuple[bool, int]:
         problem = problems[place]
@@ -95,6 +103,10 @@ def _streamed_buffers(problem: Problem) -> list[Buffer]:
 
 
 def _against_last_walk(problem: Problem, schedule: Schedule, walked_backwards: Mapping[Buffer, bool]) -> Schedule:
-    """Start at the end of a tensor at which the last kernel stopped, for that end is still in L2."""
+    """The schedule, turned round if the last kernel stopped at the end of one of its tensors, which is still in L2."""
     earlier = [walked_backwards[buffer] for buffer in _streamed_buffers(problem) if buffer in walked_backwards]
-    return replace(schedule, backwards=True) if earlier and not earlier[0] and not problem.part.scanned else schedule
+    return (
+        replace(schedule, backwards=True)
+        if earlier and not earlier[0] and not isinstance(problem.nest.rows, Scanning)
+        else schedule
+    )

@@ -42,10 +42,9 @@ class Op:
     result: torch.dtype | None = None  # where that is not the operands' type
     wrapping: str | None = None  # replaces `cuda` where that could overflow, which C++ leaves undefined
 
-    def expression(self, dtype: torch.dtype, *operands: str) -> str:
+    def template(self, dtype: torch.dtype) -> str:
         """The CUDA for this op on operands of `dtype`. Narrower integers are promoted, and cannot overflow."""
-        can_overflow = dtype in (torch.int32, torch.int64)
-        return (self.wrapping if can_overflow and self.wrapping else self.cuda).format(*operands)
+        return self.wrapping if self.wrapping and dtype in (torch.int32, torch.int64) else self.cuda
 
     def __repr__(self) -> str:
         return self.name

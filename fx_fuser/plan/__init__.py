@@ -1,31 +1,56 @@
 """The plan: which values reach memory, and which part computes each."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from textwrap import indent
 
 from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.loop.nest import Refusal
 from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.loop.printer import format_part
+from fx_fuser.ir.loop.scalars import Buffer
 from fx_fuser.ir.tensor.nodes import Fusion
 from fx_fuser.plan.dataflow import Dataflow
-from fx_fuser.plan.domain import Axes, refine, simplify, unroll_repeats
+from fx_fuser.plan.domain import Axes, simplify
 from fx_fuser.plan.inplace import without_idle_stores, write_in_place
-from fx_fuser.plan.merge import Accepts, merge
+from fx_fuser.plan.merge import Objection, merge
 from fx_fuser.plan.rewrites.one_hot import sum_one_hot
-from fx_fuser.plan.seed import Nests
+from fx_fuser.plan.rewrites.unrolling import refine, unroll_repeats
+from fx_fuser.plan.seed import Seed
 
 
-def plan(fusion: Fusion, facts: Facts, accepts: Accepts, misaligned: Collection[int] = ()) -> list[list[Part]]:
-    """The fusion as waves of independent parts. `misaligned` names the inputs that cannot take vector accesses."""
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A fusion as parts. The parts of a wave are independent, and each wave waits for the one before."""
+
+    waves: tuple[tuple[Part, ...], ...]
+    cuts: Mapping[Buffer, Refusal]  # why the parts that write and read a buffer were not merged
+
+    def __str__(self) -> str:
+        lines = []
+        for number, wave in enumerate(self.waves):
+            for part in wave:
+                lines += [f"part in wave {number}:", indent(format_part(part), "  ")]
+                later = {x for after in self.waves[number + 1 :] for other in after for x in other.reads + other.writes}
+                lines += [
+                    f"  # {x} is a cut: {self.cuts[x].reason}" for x in part.writes if x in later and x in self.cuts
+                ]
+        return "\n".join(lines)
+
+
+def plan(fusion: Fusion, facts: Facts, objection: Objection, misaligned: Collection[int] = ()) -> Plan:
+    """`misaligned` names the inputs that cannot take vector accesses."""
     axes = Axes()
-    nests = Nests(fusion, misaligned, axes, facts)
-    flow = Dataflow(simplify(unroll_repeats(simplify(sum_one_hot(part), axes)), axes) for part in nests.parts)
-    write_backs = [simplify(copy, axes) for copy in nests.write_backs]
-    merge(flow, {copy.reads[0] for copy in write_backs}, accepts, axes)
+    seed = Seed(fusion, misaligned, axes, facts)
+    flow = Dataflow(simplify(unroll_repeats(simplify(sum_one_hot(part), axes)), axes) for part in seed.parts)
+    write_backs = [simplify(copy, axes) for copy in seed.write_backs]
+    cuts = merge(flow, {copy.reads[0] for copy in write_backs}, objection, axes)
     write_in_place(flow, write_backs)
 
     def refined(part: Part) -> list[Part]:
-        """No generic scheduler takes two sets of reductions, so such a part may only become one that is accepted."""
+        """The part's pieces. No generic scheduler takes two levels, so a piece that has two must be accepted anew."""
         pieces = [without_idle_stores(piece) for piece in refine(part, axes, facts)]
-        return pieces if all(len(piece.reduced) < 2 or accepts(piece) for piece in pieces) else [part]
+        return [part] if any(len(piece.reduced) > 1 and objection(piece) for piece in pieces) else pieces
 
-    waves = [[piece for part in wave for piece in refined(part)] for wave in flow.waves()]
-    return [busy for wave in waves if (busy := [part for part in wave if part.stores])]
+    waves = (tuple(piece for part in wave for piece in refined(part) if piece.stores) for wave in flow.waves())
+    return Plan(tuple(filter(None, waves)), cuts)

@@ -1,4 +1,4 @@
-"""The order in which a part's axes lie in memory."""
+"""How a part's accesses move through memory: their bytes, their strides, and the order of axes that suits them."""
 
 from collections.abc import Iterable, Sequence
 
@@ -19,8 +19,11 @@ def traffic(access: Access, facts: Facts) -> int:
     return (min(count, facts.hint(access.buffer.span)) if is_lookup else count) * access.dtype.itemsize
 
 
-def steps(access: Access, facts: Facts) -> dict[Symbol, float]:
-    """The mean distance in elements between neighbours along each axis that moves the address."""
+def strides_of(access: Access, facts: Facts) -> dict[Symbol, float]:
+    """The mean distance in elements between neighbours, along each axis that moves the address.
+
+    For `x[64 * i + j // 2]` that is 64 along `i` and 0.5 along `j`.
+    """
     origin = {symbol: facts.hints.get(symbol, 0) for symbol in ix.symbols(access.index)}
     distances = dict.fromkeys(address_axes(access), _FAR)
     for lookup in (symbol for symbol in origin if isinstance(symbol, Lookup)):
@@ -35,7 +38,7 @@ def steps(access: Access, facts: Facts) -> dict[Symbol, float]:
 
 def memory_order(axes: Sequence[Symbol], accesses: Iterable[Access], facts: Facts) -> tuple[Symbol, ...]:
     """The axes from outermost to innermost, by a vote of the accesses. A byte written counts for more than one read."""
-    voters = [(steps(a, facts), traffic(a, facts) * (1.1 if isinstance(a, Store) else 1)) for a in accesses]
+    voters = [(strides_of(a, facts), traffic(a, facts) * (1.1 if isinstance(a, Store) else 1)) for a in accesses]
 
     def outside(a: Symbol, b: Symbol) -> float:
         return sum(weight * ((at[a] > at[b]) - (at[a] < at[b])) for at, weight in voters if a in at and b in at)

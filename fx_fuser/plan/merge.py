@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Iterable
 from heapq import nlargest
 
 from fx_fuser.ir import index as ix
+from fx_fuser.ir.loop.nest import Nest, Refusal, nest_of
 from fx_fuser.ir.loop.part import Part, address_axes, extent
-from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Checked, Load, within_pass
+from fx_fuser.ir.loop.scalars import Buffer, Checked, Load
 from fx_fuser.plan.dataflow import Dataflow
 from fx_fuser.plan.domain import Axes, simplify
 from fx_fuser.plan.unify import unify
@@ -13,15 +14,19 @@ from fx_fuser.plan.unify import unify
 _MAX_SCALARS = 300
 _MAX_BUFFERS = 64
 _MAX_SIBLINGS = 8  # how many of a tensor's other readers are tried
+_TOO_LARGE = Refusal("the two would be too large for one kernel")
 
-Accepts = Callable[[Part], bool]
+Objection = Callable[[Part], Refusal | None]  # the schedulers' reason not to run a merged part, if they have one
 
 
-def merge(flow: Dataflow, kept: Collection[Buffer], accepts: Accepts, axes: Axes) -> None:
-    """Merge greedily: first consumers into producers, which saves a write and a read, then readers of one tensor.
+def merge(flow: Dataflow, kept: Collection[Buffer], objection: Objection, axes: Axes) -> dict[Buffer, Refusal]:
+    """Merge the flow's parts, and return why each buffer that still passes from one part to another does.
 
-    `accepts` says whether a scheduler can run a merged part well. Temporaries that are not `kept` may vanish.
+    It is greedy: first consumers into producers, which saves a write and a read, then readers of one tensor.
+    Temporaries that are not `kept` may vanish.
     """
+    refused: set[tuple[Part, Part]] = set()
+    cuts: dict[Buffer, Refusal] = {}
 
     def producers(slot: int) -> Iterable[int]:
         return sorted(flow.before[slot], reverse=True)
@@ -33,20 +38,24 @@ def merge(flow: Dataflow, kept: Collection[Buffer], accepts: Accepts, axes: Axes
         siblings = (s for s in nearest if any(_may_meet(a, b) for a in large for b in _large_loads(flow.parts[s])))
         return [*producers(slot), *siblings]
 
-    refused: set[tuple[Part, Part]] = set()
+    def attempt(first: int, second: int) -> Part | Refusal:
+        if not _adjacent(flow, first, second):
+            return Refusal("another kernel has to run between the two")
+        if isinstance(merged := merge_pair(flow.parts[first], flow.parts[second], axes), Refusal):
+            return merged
+        wanted = {b for b in merged.writes if b.role != "tmp" or b in kept or flow.readers[b] - {first, second}}
+        merged = simplify(merged.keeping(store for store in merged.stores if store.buffer in wanted), axes)
+        return objection(merged) or merged
 
     def try_pair(first: int, second: int) -> bool:
         if second in flow.before[first]:
             first, second = second, first
-        pair = flow.parts[first], flow.parts[second]
+        producer, consumer = pair = flow.parts[first], flow.parts[second]
         if pair in refused:
             return False
-        merged = _merged(*pair, axes) if _adjacent(flow, first, second) else None
-        if merged is not None:
-            wanted = {b for b in merged.writes if b.role != "tmp" or b in kept or flow.readers[b] - {first, second}}
-            merged = simplify(merged.keeping(store for store in merged.stores if store.buffer in wanted), axes)
-        if merged is None or not accepts(merged):
+        if isinstance(merged := attempt(first, second), Refusal):
             refused.add(pair)
+            cuts.update(dict.fromkeys(set(producer.writes) & {*consumer.reads, *consumer.writes}, merged))
             return False
         flow.absorb(max(first, second), min(first, second), merged)
         return True
@@ -55,16 +64,37 @@ def merge(flow: Dataflow, kept: Collection[Buffer], accepts: Accepts, axes: Axes
         for slot in list(flow.parts):
             while slot in flow.parts and any(try_pair(other, slot) for other in candidates(slot)):
                 pass
+    return cuts
+
+
+def merge_pair(first: Part, second: Part, axes: Axes) -> Part | Refusal:
+    """One part with the stores of both, where `second` may read what `first` writes."""
+    if first.scatters or second.scatters:
+        return Refusal("a scatter can write anywhere, so it runs after its tensor is filled and before that is read")
+    if second.scanned or (first.scanned and not _finishes(second, first)):
+        return Refusal("a scan shares its kernel only with pointwise work on its result")
+    if len(first.scalars) + len(second.scalars) > 1.3 * _MAX_SCALARS:  # they may share some, but hardly more
+        return _TOO_LARGE
+    if isinstance(merged := unify(first, second, axes), Refusal):
+        return merged
+    if len(merged.scalars) > _MAX_SCALARS or len(merged.reads + merged.writes) > _MAX_BUFFERS:
+        return _TOO_LARGE
+    if isinstance(nest := nest_of(merged), Refusal):
+        return nest
+    return Refusal("in one kernel, a value would be computed again and again") if _repeats_work(nest) else merged
 
 
 def _large_loads(part: Part) -> list[Load]:
-    """The piece of a concat counts if its address moves along every axis that its mask ignores."""
+    """The loads that read a new element at each point, which are those worth sharing with another part.
+
+    A concat's piece counts too: its address ignores the axis that picks the piece, but then its mask does not.
+    """
     loads = part.find(Load) if part.axes else []
     return [load for load in loads if (address_axes(load) | load.mask.axes).issuperset(part.axes)]
 
 
 def _may_meet(a: Load, b: Load) -> bool:
-    """False for loads from separate stretches of a buffer, which gain nothing from being in one part."""
+    """Whether two loads may read one element. Those from separate stretches of a buffer gain nothing from a merge."""
     if a.buffer is not b.buffer:
         return False
     first, second = ix.bounds(a.index), ix.bounds(b.index)
@@ -76,17 +106,6 @@ def _adjacent(flow: Dataflow, first: int, second: int) -> bool:
     return first not in flow.ancestors(flow.before[second] - {first}) and second not in flow.ancestors([first])
 
 
-def _merged(first: Part, second: Part, axes: Axes) -> Part | None:
-    if first.scatters or second.scatters or second.scanned or (first.scanned and not _finishes(second, first)):
-        return None
-    if len(first.scalars) + len(second.scalars) > 1.3 * _MAX_SCALARS:  # they may share some, but hardly more
-        return None
-    merged = unify(first, second, axes)
-    if merged is None or len(merged.scalars) > _MAX_SCALARS or len(merged.reads + merged.writes) > _MAX_BUFFERS:
-        return None
-    return merged if _has_schedule(merged) else None
-
-
 def _finishes(part: Part, scan: Part) -> bool:
     """Whether a part is pointwise work on a scan's result, such as rounding it.
 
@@ -96,14 +115,12 @@ def _finishes(part: Part, scan: Part) -> bool:
     return is_fed and not part.reductions and not part.find(Checked) and extent(part.axes) == extent(scan.axes)
 
 
-def _has_schedule(part: Part) -> bool:
-    """Whether one domain can serve: it reduces rows, and perhaps columns or groups, and stores each result once."""
-    everything = frozenset(part.axes)
-    if len(part.reduced) > 2 or (len(part.reduced) == 2 and part.reduced[0] & part.reduced[1] and not part.group):
-        return False
-    # A row's result is stored outside the loop over its groups, so it cannot be that of one group.
-    outside = (store for store in part.stores if part.group and all(not store.axes & over for over in part.reduced))
-    if any(isinstance(scalar, Accumulate) and scalar.over == part.group for scalar in within_pass(outside)):
-        return False
-    levels = {everything, *(everything - over for over in part.reduced)}
-    return all(store.axes in levels and store.axes == address_axes(store) for store in part.stores)
+def _repeats_work(nest: Nest) -> bool:
+    """Whether some store ignores an axis that no level reduces, so that its value is computed at each point of it.
+
+    The producer's stores count, though they are about to be dropped. That keeps a sum over `j` for each `i` out of a
+    part over `(i, j, k)`.
+    """
+    everything = frozenset(nest.part.axes)
+    once = {everything, *(everything - over for over in nest.part.reduced)}
+    return not all(store.axes in once and store.axes == address_axes(store) for store in nest.part.stores)

@@ -18,8 +18,8 @@ from fx_fuser.plan.inline import Home, Inliner, checked
 from fx_fuser.plan.storage import WIDE_CONCAT, first_stages, reduced_count, stored_nodes
 
 
-class Nests:
-    """`parts` is in dependency order.
+class Seed:
+    """The parts that merging starts from, in dependency order.
 
     The new contents of a mutated input go to a temporary, and `write_backs` copies each to its input.
     """

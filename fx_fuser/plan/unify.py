@@ -5,16 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.layout import flatten
+from fx_fuser.ir.loop.nest import Refusal
 from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.ir.loop.scalars import Access, Buffer, Load, Scalar
 from fx_fuser.plan.domain import Axes
 
 
-def unify(first: Part, second: Part, axes: Axes) -> Part | None:
+def unify(first: Part, second: Part, axes: Axes) -> Part | Refusal:
     """One part that does the work of both, where `second` may read what `first` writes.
 
     Any pairing of axes is sound as long as each such read meets its write at the same point of the domain.
-    The one tried here pairs the axes that walk a shared buffer alike.
+    The one tried here pairs the axes that walk a shared buffer alike. If `first` writes `t[i]` over `i < 8` and
+    `second` reads `t[a]` over `a < 8, b < 4`, then `i` is `a`, the domain is `(a, b)`, and the read becomes the value.
     """
     pairing = _Pairing(first.axes, second.axes, axes)
     for a, b in _shared_accesses(first, second):
@@ -23,9 +25,9 @@ def unify(first: Part, second: Part, axes: Axes) -> Part | None:
     if feeds or (pairing.paired and extent(pairing.free[0]) == extent(pairing.free[1])):
         pairing.match(*(flatten([a.expr for a in free], [extent([a]) for a in free]) for free in pairing.free))
     if all(pairing.free) or (any(pairing.free) and not feeds):
-        return None
+        return Refusal("their loops cannot be lined up")
     if first.scanned and len(ix.symbols(pairing.indices.get(first.scanned, first.scanned.expr))) > 1:
-        return None  # a scan walks one axis
+        return Refusal("a scan walks one axis, which the other would split")
 
     domain = (*pairing.paired, *pairing.free[0], *pairing.free[1])
     first, second = (part.rewrite(domain, pairing.indices) for part in (first, second))
@@ -34,7 +36,7 @@ def unify(first: Part, second: Part, axes: Axes) -> Part | None:
     for load in second.find(Load):
         if load.buffer in first.writes:
             if (load.buffer, load.index) not in written:
-                return None
+                return Refusal("a later kernel reads its result at other indices than it is computed at")
             forwarded[load] = written[load.buffer, load.index]
     origins = tuple(dict.fromkeys(first.origins + second.origins))
     return Part(domain, first.stores + second.replacing(forwarded).stores, origins)
@@ -52,7 +54,10 @@ def _shared_accesses(first: Part, second: Part) -> Iterator[tuple[Index, Index]]
 
 
 class _Pairing:
-    """`indices` gives each axis that is gone in terms of those that are `paired` or still `free`."""
+    """A growing correspondence between two parts' axes.
+
+    `indices` gives each axis that is gone in terms of those that are `paired` or still `free`.
+    """
 
     def __init__(self, first: Sequence[Symbol], second: Sequence[Symbol], axes: Axes) -> None:
         self.free = (list(first), list(second))
@@ -61,6 +66,7 @@ class _Pairing:
         self._axes = axes
 
     def match(self, first: Index, second: Index) -> None:
+        """Pair the free axes that have equal strides in two addresses, one from each part."""
         while all(self.free) and self._match_one(
             ix.substitute(first, self.indices), ix.substitute(second, self.indices)
         ):

@@ -75,7 +75,7 @@ class _Description:
                 schedules=tuple(dict.fromkeys(map(str, schedules))),
                 blocks=served.facts.hint(launch.blocks),
                 threads=launch.kernel.threads,
-                cuts=tuple(dict.fromkeys([*cuts_within(launches, place), *self._cuts_after(step, made)])),
+                cuts=tuple(dict.fromkeys([*cuts_within(served.program, place), *self._cuts_after(step, made)])),
                 lines=source_lines(nodes or made),
                 after=tuple(sorted(after)),
             )

@@ -13,7 +13,7 @@ from fx_fuser.compile.variants import Variant, own_sizes
 from fx_fuser.frontend.graph import FusedSegment
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.loop.part import Part
-from fx_fuser.ir.loop.scalars import Buffer, Store
+from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Store
 from fx_fuser.ir.tensor.specialize import specialize
 from fx_fuser.plan.access import traffic
 from fx_fuser.runtime.arguments import misaligned_inputs, read_size
@@ -57,14 +57,17 @@ def bytes_moved(launch: Launch, facts: Facts) -> int:
     return sum(min(count, facts.hint(buffer.span) * buffer.dtype.itemsize) for (buffer, _), count in touched.items())
 
 
-def cuts_within(launches: Sequence[Launch], place: int) -> Iterator[str]:
-    """Why one launch of a segment is not joined with the others."""
+def cuts_within(program: Program, place: int) -> Iterator[str]:
+    """Why one launch of a segment is not joined with the others, in the words of the stage that decided it."""
+    launches = program.launches
     parts = _parts(launches[place : place + 1])
     for part in parts:
         for later in _parts(launches[place + 1 :]):
-            if reason := _dependence(part, later):
+            if reason := _dependence(program, part, later):
                 yield reason
-    if place and not any(_dependence(earlier, part) for earlier in _parts([launches[place - 1]]) for part in parts):
+    if place and not any(
+        _dependence(program, earlier, part) for earlier in _parts([launches[place - 1]]) for part in parts
+    ):
         yield "it does not need the kernel before it, but their blocks differ too much, or the launch was full"
 
 
@@ -72,16 +75,11 @@ def _parts(launches: Sequence[Launch]) -> list[Part]:
     return [body.part for launch in launches for body in launch.bodies]
 
 
-def _dependence(first: Part, second: Part) -> str | None:
-    if set(first.writes).isdisjoint(second.reads + second.writes):
-        overwrites = not set(first.reads).isdisjoint(second.writes)
-        return "a later kernel overwrites what it reads" if overwrites else None
-    if first.scatters or second.scatters:
-        return "a scatter can write anywhere, so it runs after its tensor is filled and before that is read"
-    if first.scanned or second.scanned:
-        return "a scan has a kernel to itself"
-    if any(state.merges for state in second.reductions):
+def _dependence(program: Program, first: Part, second: Part) -> str | None:
+    passed = [buffer for buffer in first.writes if buffer in second.reads + second.writes]
+    if not passed:
+        return None if set(first.reads).isdisjoint(second.writes) else "a later kernel overwrites what it reads"
+    if any(state.merges for state in second.find(Accumulate)):
         return "its reduction is spread over blocks, and a later kernel combines their partial results"
-    if first.reductions:
-        return "a later kernel reads what it reduced or stored, and no one schedule suits both"
-    return "a later kernel reads its result at other indices, or the two would be too large together"
+    cuts = (program.plan.cuts[buffer].reason for buffer in passed if buffer in program.plan.cuts)
+    return next(cuts, "its result replaces an input that is still needed, so a later kernel copies it there")

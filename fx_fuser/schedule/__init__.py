@@ -1,59 +1,86 @@
-"""Choosing how each part runs. A scheduler proposes schedules, its best guess first, or declines by proposing none."""
+"""Choosing how each part runs.
+
+A scheduler is a function that yields schedules for a problem, its best guess first. For a nest of another kind it
+yields nothing. For one of its own kind that it cannot run well, it yields a `Refusal`, which `explain` shows.
+"""
 
 from collections.abc import Callable, Iterator
 
-from fx_fuser.ir.loop.part import Part, extent
-from fx_fuser.schedule.passes import suited, with_online_softmax
+from fx_fuser.ir.loop.nest import Nest, Refusal, Scanning
+from fx_fuser.ir.loop.part import extent
 from fx_fuser.schedule.problem import Problem
-from fx_fuser.schedule.resources import shared_bytes
+from fx_fuser.schedule.resources import nest_under, shared_bytes
+from fx_fuser.schedule.rewrites import suited, with_online_softmax
 from fx_fuser.schedule.schedule import Schedule
 from fx_fuser.schedule.schedulers import inner_outer, normalization, pointwise, reduction, scan, transpose
 
-Scheduler = Callable[[Problem], Iterator[Schedule]]
+Scheduler = Callable[[Problem], Iterator[Schedule | Refusal]]
+
+# In the order in which they are asked. The last three never decline, and every unmerged part suits one of them.
+SCHEDULERS: tuple[Scheduler, ...] = (
+    transpose.propose,
+    normalization.propose,
+    inner_outer.propose,
+    pointwise.propose,
+    reduction.propose,
+    scan.propose,
+)
 
 _BLOCK_BYTES_PER_LAUNCH = 128 << 10  # what one block reads in about the time of a launch
 
 
 def proposals(problem: Problem) -> Iterator[Schedule]:
-    streamed = _streamed(problem)
-    offered = (schedule for propose in _schedulers(problem.part) for schedule in propose(streamed))
-    room = problem.target.shared_bytes
-    return (schedule for schedule in offered if shared_bytes(suited(problem.part, schedule), schedule) <= room)
+    """Every schedule on offer that fits the GPU, the default first."""
+    return (answer for answer in _answers(problem) if isinstance(answer, Schedule))
 
 
 def default_schedule(problem: Problem) -> Schedule:
     return next(proposals(problem))
 
 
+def objection(problem: Problem) -> Refusal | None:
+    """Why a merged part would run worse than its pieces, or None if it would not."""
+    if isinstance(nest := problem.outcome, Refusal):
+        return nest
+    if not nest.rows:
+        return None
+    if not problem.stores_agree():
+        return Refusal("its result would be stored along another axis than its rows are read")
+    if isinstance(nest.rows, Scanning):
+        return None
+    is_alone = len(nest.levels) == 1
+    if is_alone and reduction.is_crowded(problem):
+        return Refusal("the states of all the reductions would not fit in a thread's registers")
+    if is_alone and _streamed(problem).nest.passes == 1:
+        return None
+    if (chosen := next(proposals(problem), None)) is None:
+        return next(answer for answer in _answers(problem) if isinstance(answer, Refusal))
+    blocks = max(1, problem.facts.hint(chosen.blocks))
+    block_bytes = problem.facts.estimate(extent(problem.part.axes), 1 << 24) * problem.loaded_bytes // blocks
+    if is_alone and reduction.short_inner_run(problem):
+        return Refusal("each row lies in short, distant runs, which a kernel that walks it twice reads slowly")
+    if blocks < problem.target.sm_count // 2 and block_bytes > _BLOCK_BYTES_PER_LAUNCH:
+        return Refusal("a row that is walked twice cannot be split, and so few long rows would leave most SMs idle")
+    return None
+
+
+def _answers(problem: Problem) -> Iterator[Schedule | Refusal]:
+    streamed = _streamed(problem)
+    if isinstance(streamed.outcome, Refusal):
+        yield streamed.outcome
+        return
+    for answer in (answer for propose in SCHEDULERS for answer in propose(streamed)):
+        yield answer if isinstance(answer, Refusal) else _fitted(problem, answer)
+
+
+def _fitted(problem: Problem, schedule: Schedule) -> Schedule | Refusal:
+    nest = nest_under(suited(problem.part, schedule), schedule)
+    if isinstance(nest, Nest) and shared_bytes(nest, schedule) > problem.target.shared_bytes:
+        return Refusal("it would need more shared memory than a block can have")
+    return schedule if isinstance(nest, Nest) else nest
+
+
 def _streamed(problem: Problem) -> Problem:
     """The problem in the form that takes the fewest passes."""
     part = with_online_softmax(problem.part)
     return problem if part is problem.part else Problem(part, problem.target, problem.facts)
-
-
-def accepts(problem: Problem) -> bool:
-    """Whether a merged part would run better than its pieces."""
-    part, facts = problem.part, problem.facts
-    if not part.reduced:
-        return not part.scanned or problem.stores_agree()
-    if not problem.stores_agree() or (len(part.reduced) == 1 and reduction.is_crowded(problem)):
-        return False
-    if len(part.reduced) == 1 and _streamed(problem).passes == 1:
-        return True
-    chosen = next(proposals(problem), None)
-    if chosen is None:
-        return False
-    # Rows that are walked twice cannot be split, so a few long ones would leave most of the card idle.
-    blocks = max(1, facts.hint(chosen.blocks))
-    block_bytes = facts.estimate(extent(part.axes), 1 << 24) * problem.loaded_bytes // blocks
-    if len(part.reduced) == 1 and reduction.short_inner_run(problem):
-        return False
-    return blocks >= problem.target.sm_count // 2 or block_bytes <= _BLOCK_BYTES_PER_LAUNCH
-
-
-def _schedulers(part: Part) -> tuple[Scheduler, ...]:
-    if part.scanned:
-        return (scan.propose,)
-    if len(part.reduced) == 2:
-        return (normalization.propose if part.group else inner_outer.propose,)
-    return (normalization.propose, reduction.propose) if part.reduced else (transpose.propose, pointwise.propose)

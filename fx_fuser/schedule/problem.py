@@ -7,20 +7,23 @@ from functools import cached_property
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Symbol
+from fx_fuser.ir.loop.nest import Nest, Refusal, nest_of
 from fx_fuser.ir.loop.part import Part, address_axes, extent
 from fx_fuser.ir.loop.scalars import Access, Load, Store
-from fx_fuser.plan.access import memory_order, steps, traffic
+from fx_fuser.plan.access import memory_order, strides_of, traffic
 from fx_fuser.schedule.schedule import Tiling, power_of_two_at_most
 from fx_fuser.schedule.tile import Tile, cursors_of
 from fx_fuser.target import VECTOR_BYTES, Target
 
-_MAX_LANES = 16
+_MAX_VECTOR = 16
 _ENOUGH = 0.45  # the share of bytes that must move in vectors to make up for scattering the rest
 _SHORTEST_PEELED = 64  # in a shorter row the edges are most of the work
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A part to be scheduled, for one GPU and the sizes at hand."""
+
     part: Part
     target: Target
     facts: Facts
@@ -48,11 +51,14 @@ class Problem:
         return max(1, sum(access.dtype.itemsize for access in self.major if isinstance(access, Load)))
 
     @cached_property
-    def passes(self) -> int:
-        """How often a reduced row is walked."""
-        reduced = frozenset[Symbol]().union(*self.part.reduced)
-        spanning = [store.stage + 1 for store in self.part.stores if store.axes >= reduced]
-        return max([1, *spanning, *(state.stage for state in self.part.reductions)])
+    def outcome(self) -> Nest | Refusal:
+        """The part's nest with its rows along memory, or why it has none."""
+        return nest_of(self.part, self.order[-1] if len(self.part.reduced) > 1 else None)
+
+    @property
+    def nest(self) -> Nest:
+        assert isinstance(self.outcome, Nest), self.outcome.reason
+        return self.outcome
 
     def invariants(self, over: frozenset[Symbol]) -> int:
         """How many values of its column a loop down the axes `over` keeps in registers, such as weights."""
@@ -61,13 +67,16 @@ class Problem:
         return sum(self.order[-1] in x.axes and not x.axes & over for x in operands)
 
     def among(self, axes: Collection[Symbol]) -> tuple[Symbol, ...]:
+        """These axes, in the order of memory."""
         return tuple(axis for axis in self.order if axis in axes)
 
     def apart_from(self, axes: Collection[Symbol]) -> tuple[Symbol, ...]:
+        """The other axes, in the order of memory."""
         return tuple(axis for axis in self.order if axis not in axes)
 
     def innermost(self, access: Access) -> Symbol | None:
-        distances = steps(access, self.facts)
+        """The axis along which this access moves in the shortest strides."""
+        distances = strides_of(access, self.facts)
         return min(reversed(self.among(distances)), key=distances.__getitem__, default=None)
 
     def stores_agree(self) -> bool:
@@ -78,40 +87,52 @@ class Problem:
         """A tiling of `axes` with the widest vectors that most bytes can use: of `along`, or of all that matter."""
         tiling = Tiling(tuple(axes))
         along = along or [access for access in self.major if axes and axes[-1] in address_axes(access)]
-        lanes = min((self._lanes(access, axes[-1]) for access in along), default=1)
-        while lanes > 1:
-            plain = replace(tiling, vector=lanes)
-            if ix.divides(lanes, tiling.extent) and self._quality(plain, along) >= _ENOUGH:
+        elements = min((self._longest_vector(access, axes[-1]) for access in along), default=1)
+        while elements > 1:
+            plain = replace(tiling, vector=elements)
+            if ix.divides(elements, tiling.extent) and self._quality(plain, along) >= _ENOUGH:
                 return plain
             if peel and self.facts.hint(tiling.extent) >= _SHORTEST_PEELED:
                 peeled = replace(plain, peel=ix.substitute(along[0].index, dict.fromkeys(axes, 0)))
                 direct = len(along[0].operands) == 1
-                if direct and self._quality(peeled, along) >= _ENOUGH and self.facts.at_most(2 * lanes, tiling.extent):
+                if (
+                    direct
+                    and self._quality(peeled, along) >= _ENOUGH
+                    and self.facts.at_most(2 * elements, tiling.extent)
+                ):
                     return peeled
-            lanes //= 2
+            elements //= 2
         return tiling
 
-    def _lanes(self, access: Access, axis: Symbol) -> int:
-        """As many as fill one store, or two loads. More would leave gaps between neighbouring threads."""
-        stride = steps(access, self.facts)[axis]
+    def _longest_vector(self, access: Access, axis: Symbol) -> int:
+        """The most elements along `axis` that a thread should take of this access: those of one store, or two loads.
+
+        More would leave gaps between neighbouring threads. A float32 at stride 2 gives 2 for a store and 4 for a load.
+        """
+        stride = strides_of(access, self.facts)[axis]
         if stride == 1 and isinstance(access, Store) and access.combine:
             return 1  # atomics go one at a time, and only those of neighbouring threads share a sector
-        interleaved = stride if 1 < stride <= _MAX_LANES else 1
+        interleaved = stride if 1 < stride <= _MAX_VECTOR else 1
         spacing = interleaved if isinstance(access, Store) else max(1, interleaved / 2)
-        return min(_MAX_LANES, power_of_two_at_most(int(VECTOR_BYTES / (access.dtype.itemsize * spacing))))
+        return min(_MAX_VECTOR, power_of_two_at_most(int(VECTOR_BYTES / (access.dtype.itemsize * spacing))))
 
     def _quality(self, tiling: Tiling, accesses: Sequence[Access]) -> float:
+        """The share of these accesses' bytes that would move in whole vectors."""
         rest = Tiling(self.apart_from(tiling.axes))
         cursors = cursors_of((rest, tiling), ("row", "col"))
         tile = Tile(self.part, cursors)
         weights = [traffic(access, self.facts) for access in accesses]
         runs = [tile.place[access][0] for access in accesses]
-        wide = [cursors[1].lane not in run.needs and run.width >= min(run.length, tiling.vector) for run in runs]
+        wide = [cursors[1].element not in run.needs and run.width >= min(run.length, tiling.vector) for run in runs]
         return sum(weight for weight, good in zip(weights, wide, strict=True) if good) / sum(weights)
 
     def may_reach(self, axes: Collection[Symbol], count: int) -> bool:
-        """For a choice that costs a large problem much and a small one little: a symbolic size counts as large."""
+        """Whether these axes can span `count` points. A symbolic size can.
+
+        It is for a choice that would cost a large problem much and a small one little, and records no guard.
+        """
         return not ix.at_most(extent(axes), count - 1)
 
     def size(self, axes: Collection[Symbol], plenty: int) -> int:
+        """About how many points these axes span. See `Facts.estimate`."""
         return max(1, self.facts.estimate(extent(axes), plenty))

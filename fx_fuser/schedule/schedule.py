@@ -1,18 +1,25 @@
 """A schedule: how a part's domain is laid over the hardware. Schedulers pick these values and nothing else."""
 
 from dataclasses import dataclass
+from enum import Enum
 from math import prod
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.loop.part import extent
+from fx_fuser.ir.loop.scalars import Buffer
 
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
-    """Axes merged into one, outermost first, and split again. An element's position along the merged axis is
+    """Axes merged into one, outermost first, and split again into digits. A position along the merged axis is
 
-    (((step * blocks + block) * unroll + u) * threads + thread) * vector + lane
+        ((((step * blocks + block) * warps + warp) * unroll + u) * threads + thread) * vector + element
+
+    With 4 unrolled x 128 threads x 8 elements, thread 1 takes positions 8 to 15, 1032 to 1039, and so on.
+
+    `warps` is for a tensor core's fragment, in which `threads` counts only lanes. The accumulator of a `wgmma` has
+    its rows as 4 warps x 2 unrolled x 8 threads, and its columns as N/8 unrolled x 4 threads x 2 elements.
     """
 
     axes: tuple[Symbol, ...]
@@ -23,6 +30,7 @@ class Tiling:
     steps: int | None = 1  # None: as many as it takes
     # Vectors start where this address is aligned, and the elements before and after them are taken singly.
     peel: Index | None = None
+    warps: int = 1
 
     @property
     def extent(self) -> Index:
@@ -35,7 +43,7 @@ class Tiling:
     @property
     def tile(self) -> int:
         """How many vectors a block takes in one step."""
-        return self.threads * self.unroll
+        return self.warps * self.unroll * self.threads
 
     @property
     def block_count(self) -> Index:
@@ -46,44 +54,73 @@ class Tiling:
         return self.steps != 1
 
     def within(self, axes: frozenset[Symbol]) -> bool:
+        """Whether it has axes, and only some of these."""
         return bool(self.axes) and axes.issuperset(self.axes)
 
     def __str__(self) -> str:
         pieces = (
             (self.steps or "all", "steps"),
             (self.block_count, "blocks"),
+            (self.warps, "warps"),
             (self.unroll, "unrolled"),
             (self.threads, "threads"),
-            (self.vector, "lanes"),
+            (self.vector, "elements"),
         )
         split = " x ".join(f"{count} {unit}" for count, unit in pieces if count != 1) or "1 thread"
         return f"{[axis.stop for axis in self.axes]} as {split}" + (", edges peeled" if self.peel is not None else "")
 
 
+class Residence(Enum):
+    """Where an operand waits between global memory and its use."""
+
+    REGISTERS = "registers"  # loaded where it is first needed; a row that takes several steps is loaded in each pass
+    STAGED = "staged"  # a row that takes several steps waits in shared memory for all its passes
+    NEXT_ROW = "a row ahead"  # loaded into registers while the row before is worked on
+    NEXT_STEP = "a step ahead"  # likewise, one step ahead along the row
+    RING = "in a ring"  # copied to shared memory, `Schedule.stages` steps ahead along the row
+
+
+class Algorithm(Enum):
+    """Which form a compound reduction takes. `rewrites.py` has both."""
+
+    FEWEST_PASSES = "fewest passes"  # Welford's variance and the online softmax, for rows that are costly to walk
+    LEAST_ARITHMETIC = "least arithmetic"  # plain sums and maxima, for rows that are in registers
+
+
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """A reduced axis that is spread over blocks is finished within a `cluster`, or else by a second launch.
+    """A tiling for each group of a part's axes, and the choices that belong to the kernel as a whole.
 
-    Between the passes of a normalization a row stays in registers if its tiling has one step. Otherwise it is
-    `staged` in shared memory, or read again.
+    A reduced axis that is spread over blocks is finished within a `cluster`, or else by a second launch.
     """
 
-    scheduler: str
+    scheduler: str  # a label for people, which changes nothing
     tilings: tuple[Tiling, ...]  # neighbouring threads differ in the last
     cluster: bool = False
-    staged: bool = False
+    staged: bool = False  # every operand that can be is `Residence.STAGED`
     recompute: bool = False  # keep only the packed inputs between passes, and not what was computed from them
-    prefetch: bool = False  # load a block's next rows into registers while it works on these
+    prefetch: bool = False  # every operand that can be is `Residence.NEXT_ROW`
     backwards: bool = False  # start at the end, where the kernel before left data in L2
-    occupancy: int = 0  # blocks per multiprocessor that the register count must allow
+    occupancy: int = 0  # blocks per SM that the register count must allow
+    algorithm: Algorithm = Algorithm.FEWEST_PASSES
+    residences: tuple[tuple[Buffer, Residence], ...] = ()  # for single operands, before `staged` and `prefetch`
+    stages: int = 1  # of a ring
+    persistent_blocks: int | None = None  # launch only so many, each of which walks over several tiles
+    filler: bool = False  # its blocks are brief, so in a shared launch they go last and fill the gaps
 
     @property
     def threads(self) -> int:
-        return prod(tiling.threads for tiling in self.tilings)
+        return prod(tiling.warps * tiling.threads for tiling in self.tilings)
+
+    @property
+    def tiles(self) -> Index:
+        """How many blocks the tilings have together."""
+        return ix.product(tiling.block_count for tiling in self.tilings)
 
     @property
     def blocks(self) -> Index:
-        return ix.product(tiling.block_count for tiling in self.tilings)
+        """How many blocks are launched."""
+        return ix.minimum(self.tiles, self.persistent_blocks) if self.persistent_blocks else self.tiles
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -94,6 +131,8 @@ class Schedule:
 
     def __str__(self) -> str:
         flags = [name for name in ("cluster", "staged", "recompute", "prefetch", "backwards") if getattr(self, name)]
+        flags += [f"{self.persistent_blocks} persistent blocks"] if self.persistent_blocks else []
+        flags += [f"a ring of {self.stages} steps"] if Residence.RING in dict(self.residences).values() else []
         lines = [f"  {name}: {tiling}" for name, tiling in zip(self.names, self.tilings, strict=True)]
         return "\n".join([", ".join([self.scheduler, *flags]), *lines])
 

@@ -12,7 +12,7 @@ from fx_fuser.schedule.schedule import Schedule, Tiling
 
 
 def block_symbol(tiling: Tiling, name: str) -> Symbol:
-    """Which of the tiling's blocks this is."""
+    """The symbol that says which of the tiling's blocks a thread is in."""
     return ix.axis_symbol(f"{name}_block", tiling.block_count)
 
 

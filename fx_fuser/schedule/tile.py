@@ -12,55 +12,69 @@ from fx_fuser.ir.loop.scalars import Access, Accumulate, Buffer, Indexed, Load, 
 from fx_fuser.schedule.schedule import Tiling
 from fx_fuser.target import VECTOR_BYTES
 
-_MAX_RUN = 16  # neighbouring elements, for each lane
+_MAX_RUN = 16  # neighbouring elements, for each point of a vector
+
+# A stand-in counter that every reduction's result needs, so that nothing made from one leaves the loop over the tiles.
+IN_TILE = ix.axis_symbol("in_tile", 1)
 
 
 @dataclass(frozen=True, slots=True)
 class Cursor:
-    """Where a thread stands along one tiling: at element `head + vector * slot + lane`."""
+    """Where a thread stands along one tiling, as symbols: at `head + vector * slot + element`."""
 
     tiling: Tiling
     slot: Symbol
-    lane: Symbol | None
+    element: Symbol | None
     head: Index = 0
 
     @property
     def symbols(self) -> frozenset[Symbol]:
-        return frozenset({self.slot, self.lane or self.slot})
+        return frozenset({self.slot, self.element or self.slot})
 
     @property
     def positions(self) -> dict[Symbol, Index]:
-        place = self.head + (self.slot.expr * self.tiling.vector + self.lane.expr if self.lane else self.slot.expr)
+        """Each of the tiling's axes, in terms of the cursor."""
+        place = self.head + (
+            self.slot.expr * self.tiling.vector + self.element.expr if self.element else self.slot.expr
+        )
         axes = self.tiling.axes
         return dict(zip(axes, unflatten(place, [extent([axis]) for axis in axes]), strict=True))
 
 
 def cursors_of(tilings: Sequence[Tiling], names: Sequence[str]) -> list[Cursor]:
+    """A cursor for each tiling. The one named "col" has the slot `col` and the element `cv`."""
     cursors: list[Cursor] = []
     for tiling, name in zip(tilings, names, strict=True):
-        lane = ix.axis_symbol(f"{name[0]}v" if name[-1].isalpha() else f"{name}v", tiling.vector)
+        element = ix.axis_symbol(f"{name[0]}v" if name[-1].isalpha() else f"{name}v", tiling.vector)
         known = {axis: place for cursor in cursors for axis, place in cursor.positions.items()}
         head = 0 if tiling.peel is None else -ix.substitute(tiling.peel, known) % tiling.vector
-        cursors.append(Cursor(tiling, ix.axis_symbol(name, tiling.vectors), lane if tiling.vector > 1 else None, head))
+        cursors.append(
+            Cursor(tiling, ix.axis_symbol(name, tiling.vectors), element if tiling.vector > 1 else None, head)
+        )
     return cursors
 
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """`length` neighbouring elements from `start` on, moved `width` at a time. It spans all points of `lane`."""
+    """Neighbouring elements that one thread loads or stores together: `length` from `start` on, `width` at a time.
+
+    It serves every point of the vector `along`. With vectors of 4, `x[2 * i]` and `x[2 * i + 1]` are one run of 8.
+    """
 
     buffer: Buffer
     start: Index
     length: int
     width: int
-    lane: Symbol | None
+    along: Symbol | None
     operands: tuple[Scalar, ...]  # a load's mask, and the indices read from data
     needs: frozenset[Symbol]
 
 
 class Tile:
+    """A part's scalars in terms of the cursors: their indices, the counters that they need, and their runs."""
+
     def __init__(self, part: Part, cursors: Sequence[Cursor]) -> None:
-        self.cursors = cursors
+        self.part, self.cursors = part, cursors
         positions = {axis: place for cursor in cursors for axis, place in cursor.positions.items()}
         self.index: dict[Scalar, Index] = {}
         self.needs: dict[Scalar, frozenset[Symbol]] = {}
@@ -71,7 +85,7 @@ class Tile:
 
     def _find_needs(self, scalar: Scalar, positions: Mapping[Symbol, Index]) -> frozenset[Symbol]:
         if isinstance(scalar, Accumulate) and scalar.over:
-            return _union(cursor.symbols for cursor in self.cursors if not cursor.tiling.within(scalar.over))
+            return _union(c.symbols for c in self.cursors if not c.tiling.within(scalar.over)) | {IN_TILE}
         needs = _union(self.needs[operand] for operand in scalar.operands)
         if isinstance(scalar, Prefix):
             return needs | _counters(positions[scalar.axis])
@@ -102,20 +116,22 @@ class Tile:
         atomic = isinstance(leader, Store) and leader.combine is not None
         count = 1 if atomic else next(n for n in range(1, _MAX_RUN + 1) if first + n not in group or n == _MAX_RUN)
 
-        lane, element, start, length = None, 0, address, count
+        along, element, start, length = None, 0, address, count
         for cursor in () if atomic else reversed(self.cursors):
-            stride = ix.stride_of(address, cursor.lane) if cursor.lane and cursor.lane not in indirect else None
-            if cursor.lane and isinstance(stride, int) and 0 < abs(stride) <= count:
-                lane, count = cursor.lane, abs(stride)
+            stride = (
+                ix.stride_of(address, cursor.element) if cursor.element and cursor.element not in indirect else None
+            )
+            if cursor.element and isinstance(stride, int) and 0 < abs(stride) <= count:
+                along, count = cursor.element, abs(stride)
                 length = count * cursor.tiling.vector
-                element = stride * lane.expr + (length - count if stride < 0 else 0)  # type: ignore[assignment]
+                element = stride * along.expr + (length - count if stride < 0 else 0)  # type: ignore[assignment]
                 start = address - element
                 break
 
         width = VECTOR_BYTES // leader.dtype.itemsize if leader.buffer.aligned else 1
         while length % width or not _is_multiple(start, width):
             width //= 2
-        run = Run(leader.buffer, start, length, width, lane, operands, _counters(start) | indirect)
+        run = Run(leader.buffer, start, length, width, along, operands, _counters(start) | indirect)
         for shift in range(count):
             self.place[group.pop(first + shift)] = run, element + shift
 
@@ -133,7 +149,7 @@ def _union(sets: Iterable[frozenset[Symbol]]) -> frozenset[Symbol]:
 
 
 def _is_multiple(address: Index, width: int) -> bool:
-    """Like `ix.divides`, and it sees that `x + -x % 8` is a multiple of 8."""
+    """Whether an address is a multiple of `width`. Unlike `ix.divides`, it sees that `x + -x % 8` is one of 8."""
     for monomial, factor in ix.terms(address):
         match monomial:
             case (Binary("%", inner, period) as atom,) if factor % width and ix.divides(width, factor * period):

@@ -1,15 +1,20 @@
 """What the lowering asks of a schedule. One that passes gives the right answer, however slowly."""
 
+from math import prod
+from typing import assert_never
+
 from fx_fuser.errors import FuserError
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.ir.loop.nest import Nest, Reducing, Refusal, Scanning
 from fx_fuser.ir.loop.part import Part
-from fx_fuser.ir.loop.scalars import Accumulate, reachable, within_pass
-from fx_fuser.schedule.passes import row_axes, suited
-from fx_fuser.schedule.resources import shared_bytes, stages, team_slots, walks_again
-from fx_fuser.schedule.schedule import Schedule, Tiling
+from fx_fuser.schedule.residence import loops_along_rows, rows_tiling
+from fx_fuser.schedule.resources import nest_under, shared_bytes
+from fx_fuser.schedule.rewrites import suited
+from fx_fuser.schedule.schedule import Residence, Schedule, Tiling
 from fx_fuser.schedule.split import unfinished
+from fx_fuser.schedule.teams import team_shape, thread_digits
 from fx_fuser.target import WARP, Target
 
 _MAX_THREADS = 1024
@@ -26,20 +31,26 @@ def validate(part: Part, schedule: Schedule, target: Target, facts: Facts | None
     """
     _check_counts(schedule)
     _check_axes(part, schedule)
-    part = suited(part, schedule)
     for tiling, name in zip(schedule.tilings, schedule.names, strict=True):
         _check_coverage(tiling, name, facts)
-    _check_peeling(part, schedule)
-    _check_prefetch(part, schedule)
-    if part.scanned:
-        _check_scan(part.scanned, schedule)
-    elif len(part.reduced) == 2:
-        _check_two_sets(part, schedule)
-    elif part.reduced:
-        _check_reduction(part, schedule, target)
-    for over in [frozenset({part.scanned})] if part.scanned else part.reduced:
-        _check_team(over, schedule)
-    needed = shared_bytes(part, schedule)
+    if isinstance(nest := nest_under(suited(part, schedule), schedule), Refusal):
+        raise ScheduleError(f"the last tiling makes rows of the wrong axes: {nest.reason}")
+    _check_peeling(nest, schedule)
+    _check_residences(nest, schedule)
+    match nest.rows:
+        case None:
+            pass
+        case Scanning(axis=axis):
+            _check_scan(axis, schedule)
+        case Reducing() if len(nest.levels) == 1:
+            _check_reduction(nest, schedule, target)
+        case Reducing():
+            _check_two_levels(nest, schedule)
+        case _:
+            assert_never(nest.rows)
+    for level in nest.levels:
+        _check_team(level.axes, schedule)
+    needed = shared_bytes(nest, schedule)
     _require(
         needed <= target.shared_bytes,
         f"a block would need {needed} bytes of shared memory, and the GPU has {target.shared_bytes}",
@@ -54,7 +65,7 @@ def _require(condition: bool, reason: str) -> None:
 def _check_counts(schedule: Schedule) -> None:
     _require(bool(schedule.tilings), "a schedule needs at least one tiling")
     for tiling, name in zip(schedule.tilings, schedule.names, strict=True):
-        for field in ("vector", "threads", "unroll", "blocks", "steps"):
+        for field in ("vector", "threads", "unroll", "warps", "blocks", "steps"):
             count = getattr(tiling, field)
             open_ended = count is None and field in ("blocks", "steps")
             _require(
@@ -65,6 +76,14 @@ def _check_counts(schedule: Schedule) -> None:
     threads = schedule.threads
     _require(threads <= _MAX_THREADS, f"a block has at most {_MAX_THREADS} threads, not {threads}")
     _require(threads % WARP == 0, f"a block of {threads} threads is not whole warps of {WARP}")
+    lanes = prod(tiling.threads for tiling in schedule.tilings)
+    _require(lanes in (threads, WARP), f"where tilings count warps, their threads are the {WARP} lanes, not {lanes}")
+    _require(schedule.stages >= 1, f"a ring cannot have {schedule.stages} stages")
+    if schedule.persistent_blocks is not None:
+        _require(
+            schedule.persistent_blocks >= 1, f"a launch cannot have {schedule.persistent_blocks} persistent blocks"
+        )
+        _require(not schedule.cluster, "persistent blocks cannot form clusters")
 
 
 def _check_axes(part: Part, schedule: Schedule) -> None:
@@ -99,15 +118,16 @@ def _check_coverage(tiling: Tiling, name: str, facts: Facts | None) -> None:
         )
 
 
-def _check_peeling(part: Part, schedule: Schedule) -> None:
-    """The edges are done once for each row, before the loop along it, with no state for each lane."""
+def _check_peeling(nest: Nest, schedule: Schedule) -> None:
+    """Peeled edges are done once for each row, before the loop along it, with no state for each element."""
     *others, last = schedule.tilings
     _require(all(tiling.peel is None for tiling in others), "only the last tiling can be peeled")
     if last.peel is None:
         return
-    _require(not part.scanned and len(part.reduced) < 2, "a scan, or two sets of reductions, cannot be peeled")
-    if part.reduced:
-        (over,) = part.reduced
+    is_simple = not isinstance(nest.rows, Scanning) and len(nest.levels) < 2
+    _require(is_simple, "a scan, or two sets of reductions, cannot be peeled")
+    _require(last.warps == 1, "a tiling that counts warps cannot be peeled")
+    if over := nest.row_axes:
         _require(last.within(over), "in a reduction only reduced axes can be peeled")
         _require(
             not any(tiling.loops and tiling.within(over) for tiling in others),
@@ -122,14 +142,22 @@ def _check_peeling(part: Part, schedule: Schedule) -> None:
     )
 
 
-def _check_prefetch(part: Part, schedule: Schedule) -> None:
-    """The next rows are loaded at the top of the loop over them, before any loop along them, or any edge."""
-    row = row_axes(part, schedule)
-    kept = [tiling for tiling in schedule.tilings if not tiling.within(row)]
-    if schedule.prefetch and kept and kept[-1].loops and kept[-1].unroll == 1:
-        looped = any(tiling.loops for tiling in schedule.tilings if tiling.within(row))
-        _require(not looped, "to be prefetched, a row must fit in one step")
-        _require(schedule.tilings[-1].peel is None, "a prefetched row cannot be peeled")
+def _check_residences(nest: Nest, schedule: Schedule) -> None:
+    asked = {residence for _, residence in schedule.residences}
+    *others, last = schedule.tilings
+    if (schedule.prefetch or Residence.NEXT_ROW in asked) and rows_tiling(nest, schedule):
+        # The next row is loaded at the top of the loop over the rows, before any loop along it, or any edge.
+        _require(not loops_along_rows(nest, schedule), "to be prefetched, a row must fit in one step")
+        _require(last.peel is None, "a prefetched row cannot be peeled")
+    if (schedule.staged or Residence.STAGED in asked) and nest.passes > 1 and loops_along_rows(nest, schedule):
+        _require(
+            last.within(nest.row_axes) and last.loops and last.steps is not None,
+            "to be staged, the last tiling must be reduced and have a fixed number of steps",
+        )
+        _require(
+            all(t.unroll == t.vector == 1 and not (t.loops and t.within(nest.row_axes)) for t in others),
+            "a thread stages one row, so the other tilings can have no unrolling, no vectors and no reduced loop",
+        )
 
 
 def _check_scan(axis: Symbol, schedule: Schedule) -> None:
@@ -142,11 +170,12 @@ def _check_scan(axis: Symbol, schedule: Schedule) -> None:
         all(tiling.unroll == tiling.vector == 1 for tiling in schedule.tilings if tiling is not along),
         "a thread scans one row at a time, so the other tilings can have no unrolling and no vectors",
     )
+    _require(along.warps == 1, "the scanned axis cannot count warps")
     _require(not schedule.backwards, "a scan cannot walk backwards")
 
 
-def _check_reduction(part: Part, schedule: Schedule, target: Target) -> None:
-    (over,) = part.reduced
+def _check_reduction(nest: Nest, schedule: Schedule, target: Target) -> None:
+    over = nest.row_axes
     if schedule.cluster:
         counts = [tiling.block_count for tiling in schedule.tilings if tiling.within(over)]
         blocks = ix.product(counts)
@@ -157,60 +186,33 @@ def _check_reduction(part: Part, schedule: Schedule, target: Target) -> None:
             f"a cluster on sm_{target.arch} has at most {target.max_cluster} blocks, not {blocks}",
         )
     _require(
-        not (walks_again(part, over) and unfinished(schedule, over)),
+        not (nest.passes > 1 and unfinished(schedule, over)),
         "the part uses a reduction's result along the same rows, so a row must stay in one block or cluster, "
         "in tilings that hold only reduced axes",
     )
-    if stages(part, schedule, over):
-        *others, last = schedule.tilings
-        _require(
-            last.within(over) and last.loops and last.steps is not None,
-            "to be staged, the last tiling must be reduced and have a fixed number of steps",
-        )
-        _require(
-            all(t.unroll == t.vector == 1 and not (t.loops and t.within(over)) for t in others),
-            "a thread stages one row, so the other tilings can have no unrolling, no vectors and no reduced loop",
-        )
 
 
-def _check_two_sets(part: Part, schedule: Schedule) -> None:
+def _check_two_levels(nest: Nest, schedule: Schedule) -> None:
+    rows = nest.row_axes
     _require(not schedule.cluster, "two sets of reductions cannot use a cluster")
     _require(
-        all(t.within(over) or over.isdisjoint(t.axes) for t in schedule.tilings for over in part.reduced),
+        all(t.within(level.axes) or level.axes.isdisjoint(t.axes) for t in schedule.tilings for level in nest.levels),
         "with two sets of reductions, each tiling must hold axes of one set alone",
     )
-    rows = row_axes(part, schedule)
     _require(schedule.tilings[-1].within(rows), "with two sets of reductions, the last tiling must be in one")
     _require(
         all(tiling.block_count == 1 and not tiling.loops for tiling in schedule.tilings if tiling.within(rows)),
         "with two sets of reductions, a row must fit in one step of one block",
     )
-    if not part.group:
-        _check_columns(part, schedule, rows)
-
-
-def _check_columns(part: Part, schedule: Schedule, rows: frozenset[Symbol]) -> None:
-    """A thread keeps its columns' states in registers while it loops over the rows."""
-    (columns,) = (over for over in part.reduced if over != rows)
-    _require(
-        all(t.within(rows) or t.within(columns) or not t.loops for t in schedule.tilings),
-        "with two sets of reductions, a tiling that is in neither cannot loop",
-    )
-    row_terms = (term for state in part.reductions for term in state.operands)
-    in_loop = reachable([*(store for store in part.stores if store.axes & columns), *row_terms])
-    _require(
-        not any(isinstance(scalar, Accumulate) and scalar.over == columns for scalar in in_loop),
-        "the last tiling makes rows of the wrong axes: a column's result is needed before all rows are seen",
-    )
-    at_end = within_pass(store for store in part.stores if not store.axes & columns)
-    _require(
-        not any(isinstance(scalar, Accumulate) and scalar.over == rows for scalar in at_end),
-        "the last tiling makes rows of the wrong axes: a row's result is needed after the last row",
-    )
+    if nest.columns:  # a thread keeps its columns' states in registers while it loops over the rows
+        _require(
+            all(t.within(rows) or t.within(nest.columns.axes) or not t.loops for t in schedule.tilings),
+            "with two sets of reductions, a tiling that is in neither cannot loop",
+        )
 
 
 def _check_team(over: frozenset[Symbol], schedule: Schedule) -> None:
-    threaded = "".join("r" if tiling.within(over) else " " for tiling in schedule.tilings if tiling.threads > 1)
+    threaded = "".join("r" if is_member else " " for _, is_member in thread_digits(schedule, over))
     _require(
         len(threaded.split()) <= 1,
         "the threads that share a reduction must be evenly spaced, so no other tiling's threads can come between",
@@ -218,6 +220,6 @@ def _check_team(over: frozenset[Symbol], schedule: Schedule) -> None:
     # Two sets of slots take turns by the parity of one loop's counter.
     laps = sum(tiling.loops for tiling in schedule.tilings if not tiling.within(over))
     _require(
-        laps <= 1 or not team_slots(schedule, over),
-        "where a team meets in shared memory, only one of the kept tilings can loop",
+        laps + bool(schedule.persistent_blocks) <= 1 or not team_shape(schedule, over).slots,
+        "where a team meets in shared memory, only one of the kept tilings can loop, and none in persistent blocks",
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import assert_never
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Shape, Symbol
@@ -91,7 +92,7 @@ def _formulas(shape: Shape) -> list[int | str]:
     return [_formula(x) for x in shape]
 
 
-def _node_line(node: Node, names: Mapping[Node, _Name]) -> str:
+def _node_line(node: nodes.Computed, names: Mapping[Node, _Name]) -> str:
     def line(function: str, /, *arguments: object, **keywords: object) -> str:
         return call_text([names[node]], function, *arguments, **keywords)
 
@@ -119,7 +120,8 @@ def _node_line(node: Node, names: Mapping[Node, _Name]) -> str:
             return line("ir.reduce", *operands, by=reducer.name, dims=axes, member=member)
         case nodes.Scan(reducer=reducer, axis=axis):
             return line("ir.scan", *operands, by=reducer.name, dim=axis)
-    raise TypeError(f"cannot print a {type(node).__name__}")
+        case _:
+            assert_never(node)
 
 
 def _output_line(output: Output, names: Mapping[Node, _Name]) -> str:

@@ -61,7 +61,7 @@ def ops_for(dtype):
 
 
 def results_of(ops, dtype):
-    return [(op.result or dtype, op.expression(dtype, *OPERANDS[: op.arity])) for op in ops]
+    return [(op.result or dtype, op.template(dtype).format(*OPERANDS[: op.arity])) for op in ops]
 
 
 def edge_values(dtype):
@@ -167,7 +167,7 @@ def test_limits(device):
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=dtype_name)
 def test_an_optimizer_cannot_assume_that_integers_do_not_overflow(dtype, device):
     one = f"{C_NAMES[dtype]}(1)"
-    grown, negated = OPS["add"].expression(dtype, "a", one), OPS["neg"].expression(dtype, "b")
+    grown, negated = OPS["add"].template(dtype).format("a", one), OPS["neg"].template(dtype).format("b")
     info = torch.iinfo(dtype)
     operands = [torch.tensor([value], dtype=dtype, device=device) for value in (info.max, info.min, 0)]
     results = compute("overflows", [(torch.bool, f"{grown} < a"), (torch.bool, f"{negated} < 0")], operands)

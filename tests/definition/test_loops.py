@@ -47,7 +47,7 @@ def test_a_reduction_over_two_blocks_of_256_threads_that_keep_8_values(operands,
     torch.testing.assert_close(fd.execute(operands, schedule=schedule), [vector.expand(64, 64) + total, matrix + total])
     (launch,) = fd.launches_for(operands, schedule)
     assert (launch.blocks, launch.kernel.cluster, launch.kernel.threads) == (2, 2, 256)
-    assert "2 blocks x 2 unrolled x 256 threads x 4 lanes" in fd.last_cuda_code()
+    assert "2 blocks x 2 unrolled x 256 threads x 4 elements" in fd.last_cuda_code()
 
 
 def test_a_reduction_over_the_grid_is_finished_by_a_second_launch(operands):

@@ -4,11 +4,11 @@ from dataclasses import fields, replace
 
 from fx_fuser.ir import index as ix
 from fx_fuser.schedule import proposals
-from fx_fuser.schedule.schedule import Schedule, Tiling
+from fx_fuser.schedule.schedule import Algorithm, Residence, Schedule, Tiling
 from fx_fuser.schedule.validate import ScheduleError, validate
 from fx_fuser.target import WARP
 
-# With so few processors, a small tensor gets the schedule of a large one.
+# With so few SMs, a small tensor gets the schedule of a large one.
 TARGETS = {
     "own": {},
     "tiny": {"sm_count": 1, "threads_per_sm": 1024, "l2_bytes": 1 << 10},
@@ -46,7 +46,7 @@ def random_schedule(problem, rng):
     for _ in range(_ATTEMPTS):
         schedule = _draw(problem, rng)
         points = ix.product(tiling.unroll * tiling.vector for tiling in schedule.tilings)
-        if points > _MAX_POINTS or facts.hint(schedule.blocks) * schedule.threads > 2 * elements + _MAX_THREADS:
+        if points > _MAX_POINTS or facts.hint(schedule.tiles) * schedule.threads > 2 * elements + _MAX_THREADS:
             continue
         try:
             validate(problem.part, schedule, problem.target, facts.scratch())
@@ -72,18 +72,30 @@ def _draw(problem, rng):
     threads = [rng.choice((1, 1, 1, 2, 3, 4, 5, 8, 16, 32, 64)) for _ in groups]
     while ix.product(threads) % WARP:
         threads[rng.randrange(len(groups))] *= 2
-    tilings = [_tiling(problem, rng, tuple(group), count) for group, count in zip(groups, threads, strict=True)]
+    warps = [rng.choice((1, 1, 2, 3)) if ix.product(threads) == WARP else 1 for _ in groups]
+    tilings = [
+        _tiling(problem, rng, tuple(group), *counts) for group, *counts in zip(groups, threads, warps, strict=True)
+    ]
     if rng.random() < 0.3:
         last, direct = tilings[-1], [access for access in part.accesses if len(access.operands) == 1]
         start = ix.substitute(rng.choice(direct).index, dict.fromkeys(last.axes, 0)) if direct else 0
         tilings[-1] = _covering(problem, rng, replace(last, vector=rng.choice((2, 4, 8)), peel=start))
     flags = {field.name: rng.random() < 0.3 for field in fields(Schedule) if field.type is bool}
-    return Schedule(rng.choice(("random", "normalization")), tuple(tilings), **flags)
+    placed = rng.sample(part.reads, rng.randint(0, len(part.reads))) if rng.random() < 0.5 else ()
+    return Schedule(
+        "random",
+        tuple(tilings),
+        **flags,
+        algorithm=rng.choice(list(Algorithm)),
+        residences=tuple((buffer, rng.choice([*Residence, Residence.RING])) for buffer in placed),
+        stages=rng.randint(1, 4),
+        persistent_blocks=rng.choice((None, None, None, 1, 3)),
+    )
 
 
-def _tiling(problem, rng, axes, threads):
-    tiling = Tiling(axes, threads=threads, unroll=rng.choice((1, 1, 1, 2, 3, 4)))
-    vector = rng.choice([lanes for lanes in (1, 1, 2, 3, 4, 8, 16) if ix.divides(lanes, tiling.extent)])
+def _tiling(problem, rng, axes, threads, warps):
+    tiling = Tiling(axes, threads=threads, warps=warps, unroll=rng.choice((1, 1, 1, 2, 3, 4)))
+    vector = rng.choice([length for length in (1, 1, 2, 3, 4, 8, 16) if ix.divides(length, tiling.extent)])
     return _covering(problem, rng, replace(tiling, vector=vector))
 
 

@@ -3,8 +3,8 @@ namespace fxf {
 // Computes: to_copy, mul, mean, sub, sum
 // Schedule: inner_outer, recompute, prefetch
 //   row: [8192] as all steps x 264 blocks
-//   col: [4096] as 2 unrolled x 256 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256, 2) fused_mul_mean_sub_sum_2e03c4e7b910(
+//   col: [4096] as 2 unrolled x 256 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(256, 2) fused_mul_mean_sub_sum_a6516b0fe2c7(
     const bf16* in0, const bf16* in1, const float* in2, bf16* out0, float* out1) {
   await_predecessor();
   const int block = block_index();
@@ -110,8 +110,8 @@ namespace fxf {
 // Computes: to_copy, mul, mean, sub, sum
 // Schedule: reduction
 //   row: [264] as 5 unrolled x 64 threads
-//   col: [4096] as 128 blocks x 8 threads x 4 lanes
-extern "C" __global__ void __launch_bounds__(512, 2) fused_mul_mean_sub_sum_25608441a27d(
+//   col: [4096] as 128 blocks x 8 threads x 4 elements
+extern "C" __global__ void __launch_bounds__(512, 2) fused_mul_mean_sub_sum_c310272e6d92(
     const float* in0, float* out0) {
   await_predecessor();
   const int block = block_index();

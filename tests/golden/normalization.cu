@@ -3,8 +3,8 @@ namespace fxf {
 // Computes: to_copy, pow, mean, add, rsqrt, mul
 // Schedule: normalization
 //   row: [8192] as 8192 blocks
-//   col: [4096] as 4 unrolled x 128 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(128) fused_pow_mean_add_rsqrt_2064aa46668f(
+//   col: [4096] as 4 unrolled x 128 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(128) fused_pow_mean_add_rsqrt_a2887d2696bd(
     const bf16* in0, const bf16* in1, bf16* out0) {
   await_predecessor();
   const int block = block_index();

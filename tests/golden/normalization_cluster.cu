@@ -3,8 +3,8 @@ namespace fxf {
 // Computes: softmax
 // Schedule: normalization, cluster, staged
 //   row: [1024] as 1024 blocks
-//   col: [131072] as 8 steps x 4 blocks x 2 unrolled x 256 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256) fused_softmax_1dd3484cd0df(
+//   col: [131072] as 8 steps x 4 blocks x 2 unrolled x 256 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(256) fused_softmax_8ba088ccd837(
     const bf16* in0, bf16* out0) {
   await_predecessor();
   const int block = block_index();

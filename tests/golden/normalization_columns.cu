@@ -3,8 +3,8 @@ namespace fxf {
 // Computes: softmax
 // Schedule: normalization
 //   row: [128] as 8 unrolled x 16 threads
-//   col: [65536] as 512 blocks x 16 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256) fused_softmax_2761db184a58(
+//   col: [65536] as 512 blocks x 16 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(256) fused_softmax_5e5e70770c05(
     const bf16* in0, bf16* out0) {
   await_predecessor();
   const int block = block_index();

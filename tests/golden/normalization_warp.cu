@@ -3,8 +3,8 @@ namespace fxf {
 // Computes: native_layer_norm
 // Schedule: normalization
 //   row: [65536] as 16384 blocks x 4 threads
-//   col: [768] as 3 unrolled x 32 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(128) fused_layer_norm_65b8e80242fb(
+//   col: [768] as 3 unrolled x 32 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(128) fused_layer_norm_d2af54f4540a(
     const bf16* in0, const bf16* in1, const bf16* in2, bf16* out0) {
   await_predecessor();
   const int block = block_index();

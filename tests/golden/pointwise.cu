@@ -2,8 +2,8 @@ namespace fxf {
 
 // Computes: add, gelu
 // Schedule: pointwise
-//   item: [8192, 4096] as 16384 blocks x 2 unrolled x 128 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(128) fused_add_gelu_52ea57c51b53(
+//   item: [8192, 4096] as 16384 blocks x 2 unrolled x 128 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(128) fused_add_gelu_05d810291d38(
     const bf16* in0, const bf16* in1, bf16* out0) {
   await_predecessor();
   const int block = block_index();

@@ -2,8 +2,8 @@ namespace fxf {
 
 // Computes: embedding, add
 // Schedule: pointwise
-//   item: [8192, 1024] as 4096 blocks x 2 unrolled x 128 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(128) fused_embedding_add_ea1d21d9c1e0(
+//   item: [8192, 1024] as 4096 blocks x 2 unrolled x 128 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(128) fused_embedding_add_25a8378823be(
     const i64* in0, const bf16* in1, const bf16* in2, bf16* out0) {
   await_predecessor();
   const int block = block_index();

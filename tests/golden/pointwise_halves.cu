@@ -2,8 +2,8 @@ namespace fxf {
 
 // Computes: split, mul, neg, cat, add
 // Schedule: pointwise
-//   item: [32, 2048, 64] as 4096 blocks x 128 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(128) fused_mul_neg_cat_add_e84614865f69(
+//   item: [32, 2048, 64] as 4096 blocks x 128 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(128) fused_mul_neg_cat_add_911a26cda6eb(
     const bf16* in0, const bf16* in1, const bf16* in2, bf16* out0) {
   await_predecessor();
   const int block = block_index();

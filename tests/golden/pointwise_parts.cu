@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_455f9df264d9 {
+namespace parts_5311cb822707 {
 
 struct Arguments0 {
   const bf16* in0;
@@ -9,7 +9,7 @@ struct Arguments0 {
 
 // Computes: relu, mul, cat, constant_pad_nd
 // Schedule: pointwise
-//   item: [8192, 1024] as 4096 blocks x 2 unrolled x 128 threads x 8 lanes
+//   item: [8192, 1024] as 4096 blocks x 2 unrolled x 128 threads x 8 elements
 FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
   const auto [in0, out0] = arguments;
   const int thread = thread_index();
@@ -41,7 +41,7 @@ struct Arguments1 {
 
 // Computes: relu, mul, cat, constant_pad_nd
 // Schedule: pointwise
-//   item: [8192, 496] as 3968 blocks x 128 threads x 8 lanes
+//   item: [8192, 496] as 3968 blocks x 128 threads x 8 elements
 FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   const auto [in0, out0] = arguments;
   const int thread = thread_index();
@@ -64,7 +64,7 @@ struct Arguments2 {
 
 // Computes: relu, mul, cat, constant_pad_nd
 // Schedule: pointwise
-//   item: [8192, 16] as 128 blocks x 128 threads x 8 lanes
+//   item: [8192, 16] as 128 blocks x 128 threads x 8 elements
 FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   const auto [out0] = arguments;
   const int thread = thread_index();
@@ -77,26 +77,26 @@ FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   store<8>(&out0[item_0 * 1536 + item_1 * 8 + 1520], repack<bf16>(out0_0));
 }
 
-}  // namespace parts_455f9df264d9
+}  // namespace parts_5311cb822707
 
 // 3 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_relu_mul_cat_constant_pad_nd_455f9df264d9(
-    const __grid_constant__ Parts<parts_455f9df264d9::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_455f9df264d9::Arguments1, 1> table1,
-    const __grid_constant__ Parts<parts_455f9df264d9::Arguments2, 1> table2) {
+extern "C" __global__ void __launch_bounds__(128) fused_relu_mul_cat_constant_pad_nd_5311cb822707(
+    const __grid_constant__ Parts<parts_5311cb822707::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_5311cb822707::Arguments1, 1> table1,
+    const __grid_constant__ Parts<parts_5311cb822707::Arguments2, 1> table2) {
   await_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_455f9df264d9::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_5311cb822707::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_455f9df264d9::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_5311cb822707::part1(table1.arguments[i], block - table1.bounds[i]);
   }
   if (table2.holds(block)) {
     const int i = table2.find(block);
-    return parts_455f9df264d9::part2(table2.arguments[i], block - table2.bounds[i]);
+    return parts_5311cb822707::part2(table2.arguments[i], block - table2.bounds[i]);
   }
 }
 

@@ -3,8 +3,8 @@ namespace fxf {
 // Computes: mul, add, relu
 // Schedule: pointwise
 //   row: [8191] as 4096 blocks x 2 threads
-//   col: [1001] as 2 unrolled x 64 threads x 8 lanes, edges peeled
-extern "C" __global__ void __launch_bounds__(128) fused_mul_add_relu_18079fde677b(
+//   col: [1001] as 2 unrolled x 64 threads x 8 elements, edges peeled
+extern "C" __global__ void __launch_bounds__(128) fused_mul_add_relu_67e30c3bbc57(
     const bf16* in0, const bf16* in1, const bf16* in2, bf16* out0) {
   await_predecessor();
   const int block = block_index();

@@ -2,8 +2,8 @@ namespace fxf {
 
 // Computes: a copy
 // Schedule: pointwise
-//   item: [131072] as 256 blocks x 128 threads x 4 lanes
-extern "C" __global__ void __launch_bounds__(128) fused_copy_2693edd8338a(
+//   item: [131072] as 256 blocks x 128 threads x 4 elements
+extern "C" __global__ void __launch_bounds__(128) fused_copy_2f85964bef31(
     const float* in0, float* out0) {
   await_predecessor();
   const int block = block_index();

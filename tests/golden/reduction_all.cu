@@ -3,8 +3,8 @@ namespace fxf {
 // Computes: to_copy, sub, pow, mean
 // Schedule: reduction
 //   row: [] as 1 thread
-//   col: [33554432] as all steps x 528 blocks x 2 unrolled x 256 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256, 4) fused_sub_pow_mean_14e9ee8b9fa1(
+//   col: [33554432] as all steps x 528 blocks x 2 unrolled x 256 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(256, 4) fused_sub_pow_mean_2ab06fe04457(
     const bf16* in0, const bf16* in1, float* out0) {
   await_predecessor();
   const int block = block_index();
@@ -44,8 +44,8 @@ namespace fxf {
 // Computes: to_copy, sub, pow, mean
 // Schedule: reduction
 //   row: [] as 1 thread
-//   col: [528] as 3 unrolled x 64 threads x 4 lanes
-extern "C" __global__ void __launch_bounds__(64, 16) fused_sub_pow_mean_af4d95a36f5c(
+//   col: [528] as 3 unrolled x 64 threads x 4 elements
+extern "C" __global__ void __launch_bounds__(64, 16) fused_sub_pow_mean_7ca5edc8fc43(
     const float* in0, float* out0) {
   await_predecessor();
   const int block = block_index();

@@ -3,8 +3,8 @@ namespace fxf {
 // Computes: sum
 // Schedule: reduction
 //   row: [65536] as all steps x 132 blocks x 4 unrolled x 8 threads
-//   col: [1024] as 4 blocks x 32 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256, 4) fused_sum_f875d096a258(
+//   col: [1024] as 4 blocks x 32 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(256, 4) fused_sum_890e05c5d1db(
     const bf16* in0, float* out0) {
   await_predecessor();
   const int block = block_index();

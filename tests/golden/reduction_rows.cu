@@ -3,8 +3,8 @@ namespace fxf {
 // Computes: argmax
 // Schedule: reduction
 //   row: [4096] as 2048 blocks x 2 threads
-//   col: [32000] as all steps x 4 unrolled x 128 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256, 4) fused_argmax_b68843f09ae7(
+//   col: [32000] as all steps x 4 unrolled x 128 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(256, 4) fused_argmax_15c3cb4af65f(
     const bf16* in0, i64* out0) {
   await_predecessor();
   const int block = block_index();

@@ -3,9 +3,9 @@ namespace fxf {
 // Computes: t, add
 // Schedule: transpose
 //   batch: [] as 1 thread
-//   row: [4096] as 64 blocks x 32 threads x 2 lanes
-//   col: [2048] as 32 blocks x 8 threads x 8 lanes
-extern "C" __global__ void __launch_bounds__(256) fused_add_62c2fb755f96(
+//   row: [4096] as 64 blocks x 32 threads x 2 elements
+//   col: [2048] as 32 blocks x 8 threads x 8 elements
+extern "C" __global__ void __launch_bounds__(256) fused_add_ba561a95754f(
     const bf16* in0, const bf16* in1, bf16* out0) {
   await_predecessor();
   const int block = block_index();

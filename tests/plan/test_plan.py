@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from fx_fuser.ir.loop import scalars as sc
+from fx_fuser.ir.loop.nest import nest_of
 from fx_fuser.target import Target
 from tests.support import programs
 from tests.support.compiling import bodies_of, program_of, tensor
@@ -195,7 +196,7 @@ def test_a_column_with_many_weights_gets_narrower_vectors():
 
 def test_a_norm_that_is_quantized_in_blocks_reads_its_rows_once():
     (part,) = parts_of(programs.norm_in_blocks, tensor(8192, 5120), tensor(5120))
-    assert part.group and len(loads_of(part, 0)) == 1
+    assert nest_of(part).groups and len(loads_of(part, 0)) == 1
 
 
 def test_short_rows_are_not_cut_into_pieces():

@@ -12,9 +12,9 @@ from fx_fuser.ir.tensor import build, views
 from fx_fuser.ir.tensor.nodes import Fusion, Output
 from fx_fuser.plan import plan
 from fx_fuser.schedule import proposals
-from fx_fuser.schedule.passes import suited
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.resources import shared_bytes
+from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Schedule, Tiling
 from fx_fuser.schedule.validate import ScheduleError, validate
 from fx_fuser.target import Target
@@ -39,7 +39,7 @@ PROGRAMS = {
 def part_of(name, shape, facts=None):
     x = build.tensor_input(0, shape, contiguous_strides(shape), torch.float32)
     outputs = tuple(Output(y, contiguous_strides(y.shape)) for y in PROGRAMS[name](x))
-    [[part]] = plan(Fusion((x,), outputs), facts or Facts(), lambda part: True)
+    [[part]] = plan(Fusion((x,), outputs), facts or Facts(), lambda part: None).waves
     return part
 
 
@@ -152,4 +152,5 @@ def test_shared_bytes_are_the_lowering_s(staged):
     part = part_of("centre", (40, 4096))
     schedule = schedule_of(part, (40, 4096), {"blocks": 2, "steps": None}, {"threads": 128, "vector": 4, "blocks": 1})
     schedule = replace(schedule, tilings=(schedule.tilings[0], replace(schedule.tilings[1], steps=8)), staged=staged)
-    assert shared_bytes(part, schedule) == lower(suited(part, schedule), schedule, Facts()).shared_bytes > 0
+    body = lower(suited(part, schedule), schedule, Facts())
+    assert shared_bytes(body.nest, schedule) == body.shared_bytes > 0

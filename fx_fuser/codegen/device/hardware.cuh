@@ -46,6 +46,15 @@ FXF_DEVICE void await_predecessor() {
 // Waits for this thread's own copy_async calls. Other threads need a barrier after it.
 FXF_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Closes a group of this thread's copy_async calls.
+FXF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the newest PENDING.
+template <int PENDING>
+FXF_DEVICE void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 FXF_DEVICE void device_assert(bool ok, const char* message) {
   if (__builtin_expect(ok, true)) return;
   __assertfail(message, "fx_fuser", 0, "kernel", sizeof(char));

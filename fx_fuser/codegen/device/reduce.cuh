@@ -127,32 +127,32 @@ struct OnlineSoftmax {
 };
 
 // SIZE threads, STRIDE apart in a block of THREADS, and those in the same places of the other BLOCKS of a cluster.
-// The members within one warp form a squad: a squad combines by shuffles, and squads meet in shared memory.
+// Each of its WARPS warps holds LANES members. Those combine by shuffles, and the warps meet in shared memory.
 template <int SIZE, int STRIDE, int THREADS, int BLOCKS = 1>
 struct Team {
   static constexpr int ROOM = 32 % STRIDE == 0 ? 32 / STRIDE : 1;
-  static constexpr int SQUAD = (SIZE & -SIZE) < ROOM ? (SIZE & -SIZE) : ROOM;
-  static constexpr int SQUADS = SIZE / SQUAD;
+  static constexpr int LANES = (SIZE & -SIZE) < ROOM ? (SIZE & -SIZE) : ROOM;
+  static constexpr int WARPS = SIZE / LANES;
 
   static FXF_DEVICE u32 thread() { return thread_index(); }
   static FXF_DEVICE u32 member() { return thread() / STRIDE % SIZE; }
 
-  static FXF_DEVICE u32 slot(u32 squad) {
+  static FXF_DEVICE u32 slot(u32 warp) {
     const u32 team = STRIDE * SIZE == THREADS ? 0 : thread() / (STRIDE * SIZE);
-    return (team * SQUADS + squad) * STRIDE + thread() % STRIDE;
+    return (team * WARPS + warp) * STRIDE + thread() % STRIDE;
   }
 
-  // Leaves each member with its squad's state.
+  // Leaves each member with the state of its warp's members.
   template <class State>
   static FXF_DEVICE void combine(State& state) {
 #pragma unroll
-    for (int distance = SQUAD / 2; distance > 0; distance /= 2) state.merge(shuffle_xor(state, distance * STRIDE));
+    for (int distance = LANES / 2; distance > 0; distance /= 2) state.merge(shuffle_xor(state, distance * STRIDE));
   }
 
   template <class State>
   static FXF_DEVICE void publish(State state, State* slots) {
     combine(state);
-    if (member() % SQUAD == 0) store_shared(slots + slot(member() / SQUAD), state);
+    if (member() % LANES == 0) store_shared(slots + slot(member() / LANES), state);
   }
 
   template <class State>
@@ -161,20 +161,20 @@ struct Team {
     else state.merge(other);
   }
 
-  // The whole team's state, once a barrier has followed `publish`. Only the first squad gets it unless `for_all`.
+  // The whole team's state, once a barrier has followed `publish`. Only the first warp's members get it unless `for_all`.
   template <class State>
   static FXF_DEVICE State collect(const State* slots, bool for_all) {
-    constexpr int COUNT = SQUADS * BLOCKS;
-    constexpr bool SHARE_WORK = SQUAD > 1 && COUNT > 8;
-    constexpr int STEP = SHARE_WORK ? SQUAD : 1;
+    constexpr int COUNT = WARPS * BLOCKS;
+    constexpr bool SHARE_WORK = LANES > 1 && COUNT > 8;
+    constexpr int STEP = SHARE_WORK ? LANES : 1;
     State state;
-    if (for_all || member() < SQUAD) {
+    if (for_all || member() < LANES) {
 #pragma unroll
       for (int first = 0; first < COUNT; first += STEP) {
         const u32 i = first + member() % STEP;
         if (first + STEP > COUNT && i >= COUNT) continue;
-        const State* source = slots + slot(i % SQUADS);
-        if constexpr (BLOCKS > 1) take(state, load_from_peer(source, i / SQUADS), first == 0);
+        const State* source = slots + slot(i % WARPS);
+        if constexpr (BLOCKS > 1) take(state, load_from_peer(source, i / WARPS), first == 0);
         else take(state, load_shared(source), first == 0);
       }
     }
@@ -188,20 +188,20 @@ struct Team {
     State own, before = carry;
     own.add(x);
 #pragma unroll
-    for (u32 distance = 1; distance < SQUAD; distance *= 2) {
+    for (u32 distance = 1; distance < LANES; distance *= 2) {
       const State earlier = shuffle_up(own, distance * STRIDE);
-      if (member() % SQUAD >= distance) own.merge(earlier);
+      if (member() % LANES >= distance) own.merge(earlier);
     }
-    if constexpr (SQUADS > 1) {
-      if (member() % SQUAD == SQUAD - 1) store_shared(slots + slot(member() / SQUAD), own);
+    if constexpr (WARPS > 1) {
+      if (member() % LANES == LANES - 1) store_shared(slots + slot(member() / LANES), own);
       sync_block();
-      for (u32 squad = 0; squad < SQUADS; ++squad) {
-        if (squad == member() / SQUAD) before = carry;
-        carry.merge(load_shared(slots + slot(squad)));
+      for (u32 warp = 0; warp < WARPS; ++warp) {
+        if (warp == member() / LANES) before = carry;
+        carry.merge(load_shared(slots + slot(warp)));
       }
       sync_block();
-    } else if constexpr (SQUAD > 1) {
-      carry.merge(shuffle(own, thread() % 32 + (SQUAD - 1 - member()) * STRIDE));
+    } else if constexpr (LANES > 1) {
+      carry.merge(shuffle(own, thread() % 32 + (LANES - 1 - member()) * STRIDE));
     } else {
       carry.merge(own);
     }

@@ -19,7 +19,8 @@ void fxf_write_shared(const void* p, int bytes, int alignment);
 const void* fxf_read_peer(const void* p, int bytes, int alignment, int rank);
 void fxf_start_copy(const void* shared, int bytes);
 
-void fxf_wait_for_copies();
+void fxf_commit_copies();
+void fxf_wait_for_copies(int pending_groups);
 void fxf_fence();
 
 // Threads that meet must come from the same `line` of the source.

@@ -103,13 +103,17 @@ const void* fxf_read_peer(const void* p, int bytes, int alignment, int rank) {
 void fxf_start_copy(const void* shared, int bytes) {
   const int offset = shared_offset("copy", shared, bytes, bytes);
   write_shared(offset, bytes, IN_FLIGHT);
-  current->block->copies[current->index].push_back({offset, bytes});
+  current->block->copies[current->index].push_back({offset, bytes, current->copy_groups});
 }
 
-void fxf_wait_for_copies() {
+void fxf_commit_copies() { ++current->copy_groups; }
+
+void fxf_wait_for_copies(int pending_groups) {
   Block& block = *current->block;
-  for (const Copy& copy : block.copies[current->index]) {
-    for (int at = copy.offset; at < copy.offset + copy.bytes; ++at) block.history[at].write = now;
+  std::vector<Copy>& copies = block.copies[current->index];
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group < current->copy_groups - pending_groups; ++copy) {
+    for (int at = copy->offset; at < copy->offset + copy->bytes; ++at) block.history[at].write = now;
   }
-  block.copies[current->index].clear();
+  copies.erase(copies.begin(), copy);
 }

@@ -57,6 +57,8 @@ struct Thread {
   int bytes;
   int source_lane;
 
+  int copy_groups;  // how many it has committed
+
   Time fenced;          // its own stores before this time have been fenced,
   Time fenced_block;    // and so have the whole block's before this one,
   Time fenced_cluster;  // and the whole cluster's before this one
@@ -76,6 +78,7 @@ struct SharedByte {
 struct Copy {
   int offset;
   int bytes;
+  int group;
 };
 
 struct Block {

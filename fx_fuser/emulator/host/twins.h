@@ -26,7 +26,17 @@ inline void sync_block(int line = __builtin_LINE()) { fxf_sync_block(line); }
 inline void sync_cluster(int line = __builtin_LINE()) { fxf_sync_cluster(line); }
 inline void fence() { fxf_fence(); }
 inline void await_predecessor() {}
-inline void wait_for_copies() { fxf_wait_for_copies(); }
+inline void commit_copies() { fxf_commit_copies(); }
+
+inline void wait_for_copies() {
+  fxf_commit_copies();
+  fxf_wait_for_copies(0);
+}
+
+template <int PENDING>
+void wait_for_copy_groups() {
+  fxf_wait_for_copies(PENDING);
+}
 
 inline void device_assert(bool ok, const char* message) {
   if (!ok) fxf_fail_assertion(message);

@@ -9,19 +9,35 @@ from typing import TypeVar
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
-from fx_fuser.ir.loop.scalars import Access, Accumulate, Buffer, Load, Prefix, Rewriter, Scalar, Store, reachable
+from fx_fuser.ir.loop.scalars import (
+    Access,
+    Accumulate,
+    Buffer,
+    Indexed,
+    Load,
+    Prefix,
+    Rewriter,
+    Scalar,
+    Store,
+    reachable,
+)
 from fx_fuser.ir.tensor.nodes import Node
 
 S = TypeVar("S", bound=Scalar)
 
 
 def extent(axes: Iterable[Symbol]) -> Index:
+    """How many points these axes span together."""
     return ix.product(axis.stop for axis in axes if axis.stop is not None)
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A store is made at each point of the domain or, if it ignores a reduction's axes, once for each result."""
+    """An iteration domain and the stores made over it. It is the unit that gets a schedule.
+
+    A store is made at each point of the domain or, if it ignores a reduction's axes, once for each result. `Nest`
+    spells out the loops that this implies.
+    """
 
     axes: tuple[Symbol, ...]
     stores: tuple[Store, ...]
@@ -37,7 +53,12 @@ class Part:
 
     @cached_property
     def accesses(self) -> list[Access]:
-        return self.find(Access)
+        return [scalar for scalar in self.scalars if isinstance(scalar, Access)]
+
+    @cached_property
+    def indices(self) -> list[Index]:
+        """The distinct index expressions of its accesses, positions and tests."""
+        return list(dict.fromkeys(scalar.index for scalar in self.scalars if isinstance(scalar, Indexed)))
 
     @cached_property
     def reductions(self) -> list[Accumulate]:
@@ -49,12 +70,8 @@ class Part:
         return list(dict.fromkeys(state.over for state in self.reductions))
 
     @cached_property
-    def group(self) -> frozenset[Symbol] | None:
-        """The axes within a group, if it reduces both rows and groups in them, as a norm quantized in blocks does."""
-        return next((over for over in self.reduced if any(over < row for row in self.reduced)), None)
-
-    @cached_property
     def scanned(self) -> Symbol | None:
+        """The axis that it scans along, if any."""
         return next((prefix.axis for prefix in self.find(Prefix)), None)
 
     @cached_property
@@ -76,9 +93,11 @@ class Part:
         return replace(self, axes=tuple(axes), stores=tuple(map(Rewriter(indices), self.stores)))
 
     def replacing(self, scalars: Mapping[Scalar, Scalar]) -> Part:
+        """The same part, with each of these scalars replaced wherever it is used."""
         return replace(self, stores=tuple(map(Rewriter(replace=scalars), self.stores)))
 
     def keeping(self, stores: Iterable[Store]) -> Part:
+        """The same domain, with these stores in place of its own."""
         return replace(self, stores=tuple(dict.fromkeys(stores)))
 
 

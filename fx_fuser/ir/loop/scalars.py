@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypeVar, assert_never
 
 import torch
 
@@ -25,6 +25,8 @@ S = TypeVar("S", bound="Scalar")
 
 @dataclass(frozen=True, eq=False)
 class Buffer(Interned):
+    """A tensor's memory, as a flat run of elements: a fusion's argument, its result, or a temporary."""
+
     role: Literal["in", "out", "tmp"]
     number: int
     dtype: torch.dtype
@@ -36,7 +38,9 @@ class Buffer(Interned):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scalar(Interned):
+class _Scalar(Interned):
+    """What every kind of scalar has. `Scalar` is the closed union of the kinds, so that mypy finds a missing case."""
+
     dtype: torch.dtype
     operands: tuple[Scalar, ...]
 
@@ -46,50 +50,59 @@ class Scalar(Interned):
         def axes(self) -> frozenset[Symbol]: ...
 
         @property
-        def stage(self) -> int: ...
+        def depth(self) -> int: ...
 
     def __post_init__(self) -> None:
-        """Set `axes`, those that the value varies along, and `stage`, how many reductions deep it lies."""
+        """Set `axes`, those that the value varies along, and `depth`, how many reductions in a row it needs.
+
+        In a softmax the input has depth 0, the maximum 1, and the sum of exponentials 2.
+        """
         axes = frozenset[Symbol]().union(*(operand.axes for operand in self.operands))
-        stage = max((operand.stage for operand in self.operands), default=0)
-        if isinstance(self, Indexed):
+        depth = max((operand.depth for operand in self.operands), default=0)
+        if isinstance(self, _Indexed):
             axes |= {symbol for symbol in ix.symbols(self.index) if type(symbol) is Symbol and symbol.stop is not None}
         elif isinstance(self, Accumulate) and self.over:
-            axes, stage = axes - self.over, stage + 1
+            axes, depth = axes - self.over, depth + 1
         elif isinstance(self, Prefix):
             axes |= {self.axis}
-        self.__dict__.update(axes=axes, stage=stage)
+        self.__dict__.update(axes=axes, depth=depth)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Const(Scalar):
+class Const(_Scalar):
+    """A number that is known when the kernel is compiled."""
+
     value: bool | int | float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Argument(Scalar):
+class Argument(_Scalar):
     """A host scalar."""
 
     position: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Apply(Scalar):
+class Apply(_Scalar):
+    """A row of the op table."""
+
     op: Op
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Convert(Scalar):
+class Convert(_Scalar):
+    """A conversion as `Tensor.to` does it, or with `bitwise`, the same bits as another type."""
+
     bitwise: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Choose(Scalar):
-    """Operands: a condition, and the values for true and for false."""
+class Choose(_Scalar):
+    """One of two values. Operands: a condition, and the values for true and for false."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Checked(Scalar):
+class Checked(_Scalar):
     """An index read from data, which must lie in `range(extent)`. Operands: its value, and whether it is in use."""
 
     extent: Index
@@ -101,18 +114,18 @@ class Checked(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Lookup(Symbol):
-    """How a `Checked` takes part in index arithmetic."""
+    """The symbol that stands for a `Checked` in index arithmetic: `table[ids[i], j]` is at `64 * index + j`."""
 
     source: Checked
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class After(Scalar):
+class After(_Scalar):
     """The first operand. The others are checks that must run although no address depends on them."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Accumulate(Scalar):
+class Accumulate(_Scalar):
     """A reducer's state, once it has taken in every term at every point of the axes `over`."""
 
     reducer: Reducer
@@ -126,14 +139,14 @@ class Accumulate(Scalar):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Member(Scalar):
+class Member(_Scalar):
     """A field of an `Accumulate`."""
 
     name: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Prefix(Scalar):
+class Prefix(_Scalar):
     """A reducer's result over the points of `axis` up to this one."""
 
     reducer: Reducer
@@ -141,29 +154,31 @@ class Prefix(Scalar):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Indexed(Scalar):
+class _Indexed(_Scalar):
     """A scalar with an index expression. Its operands end with the `Checked` values that the index uses."""
 
     index: Index
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Position(Indexed):
+class Position(_Indexed):
     """The index as an int64."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Test(Indexed):
+class Test(_Indexed):
     """Whether the index is at least zero."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Access(Indexed):
+class _Access(_Indexed):
     buffer: Buffer
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Load(Access):
+class Load(_Access):
+    """The buffer's element at the index."""
+
     @property
     def mask(self) -> Scalar:
         """Where this is false the address is meaningless, and is not read."""
@@ -171,13 +186,21 @@ class Load(Access):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Store(Access):
+class Store(_Access):
+    """A write of a value to the buffer's element at the index."""
+
     combine: Reducer | None  # how the value meets what is there, atomically
 
     @property
     def value(self) -> Scalar:
         return self.operands[0]
 
+
+Access: TypeAlias = Load | Store
+Indexed: TypeAlias = Position | Test | Access
+Scalar: TypeAlias = (
+    Const | Argument | Apply | Convert | Choose | Checked | After | Accumulate | Member | Prefix | Indexed
+)
 
 TRUE, FALSE = Const(torch.bool, (), True), Const(torch.bool, (), False)
 
@@ -226,7 +249,7 @@ def test(index: Index) -> Scalar:
 
 
 def coarsen(index: Index) -> Index:
-    """An index of the same sign with fewer symbols, if there is one: `8 * i + j - 64` is negative with `i - 8`."""
+    """An index of the same sign with fewer symbols, if there is one: for j < 8, `8 * i + j - 64` gives `i - 8`."""
     for factor in sorted({abs(factor) for monomial, factor in ix.terms(index) if monomial} - {1}, reverse=True):
         coarse = index // factor
         if isinstance(coarse, int) or (isinstance(index, ix.Expr) and set(coarse.atoms) <= set(index.atoms)):
@@ -254,6 +277,7 @@ def _lookups(index: Index) -> tuple[Scalar, ...]:
 
 
 def reachable(roots: Iterable[Scalar]) -> list[Scalar]:
+    """The roots and all that they are computed from, operands first."""
     return postorder(roots, lambda scalar: scalar.operands)
 
 
@@ -278,7 +302,7 @@ class Rewriter:
 
     def rebuild(self, scalar: Scalar, operands: Sequence[Scalar]) -> Scalar:
         dtype, args = scalar.dtype, tuple(operands)
-        index = ix.substitute(scalar.index, self.indices) if isinstance(scalar, Indexed) else 0
+        index = ix.substitute(scalar.index, self.indices) if isinstance(scalar, _Indexed) else 0
         match scalar:
             case Apply(op=op):
                 return apply(op.name, *args)
@@ -308,4 +332,7 @@ class Rewriter:
                 return load(buffer, index, args[0])
             case Store(buffer=buffer, combine=combine):
                 return store(buffer, index, args[0], combine)
-        return scalar
+            case Const() | Argument():
+                return scalar
+            case _:
+                assert_never(scalar)

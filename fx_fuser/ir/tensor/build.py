@@ -115,7 +115,7 @@ def reindex(x: Node, shape: Sequence[Index], index_map: IndexMap) -> Node:
     composes = repetition(x) <= MAX_REPETITION
     if isinstance(x, Iota) and composes:
         return iota(shape, lambda _: ix.substitute(x.value, at))
-    source = x
+    source: Node = x
     if isinstance(x, Reindex) and composes:
         source, index = x.operands[0], tuple(ix.substitute(i, at) for i in x.index)
     if shape == source.shape and index == _own_index(shape):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from fx_fuser.ir.reducers import Reducer
 from fx_fuser.ir.tensor.build import require
 from fx_fuser.ir.tensor.nodes import (
     Cast,
+    Computed,
     Concat,
     Constant,
     Elementwise,
@@ -97,7 +98,7 @@ def _argument(node: Input, argument: Any, sizes: Sizes) -> Tensor:
     return argument
 
 
-def _compute(node: Node, operands: list[Tensor], sizes: Sizes, device: torch.device) -> Tensor:
+def _compute(node: Computed, operands: list[Tensor], sizes: Sizes, device: torch.device) -> Tensor:
     shape = _concrete(node.shape, sizes)
     if 0 in shape and not isinstance(node, Scatter):
         return torch.empty(shape, dtype=node.dtype, device=device)
@@ -128,7 +129,8 @@ def _compute(node: Node, operands: list[Tensor], sizes: Sizes, device: torch.dev
             return _reduce_rows(reducer, rows, member).to(node.dtype)
         case Scan(reducer=reducer, axis=axis):
             return _SCANS[reducer.name](operands[0], axis).to(node.dtype)
-    raise TypeError(f"cannot evaluate a {type(node).__name__}")
+        case _:
+            assert_never(node)
 
 
 def _movable(x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 import torch
 
@@ -23,14 +24,16 @@ def axes_of(shape: Shape) -> tuple[Symbol, ...]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Node(Interned):
+class _Node(Interned):
+    """What every kind of node has. `Node` is the closed union of the kinds, so that mypy finds a missing case."""
+
     shape: Shape
     dtype: torch.dtype
     operands: tuple[Node, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Input(Node):
+class Input(_Node):
     """Argument `position`. With no strides it is a host scalar: a Python number or a 0-d CPU tensor."""
 
     position: int
@@ -38,50 +41,54 @@ class Input(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Constant(Node):
+class Constant(_Node):
+    """A tensor that holds one number everywhere."""
+
     value: bool | int | float  # exactly representable in the dtype
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Iota(Node):
+class Iota(_Node):
     """An integer that is a function of the element's index, and of sizes."""
 
     value: Index
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Elementwise(Node):
+class Elementwise(_Node):
+    """A row of the op table, applied to operands of one shape and one compute type."""
+
     op: Op
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Cast(Node):
+class Cast(_Node):
     """A conversion as `Tensor.to` does it, or with `bitwise`, the same bits as another type of that size."""
 
     bitwise: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Where(Node):
+class Where(_Node):
     """The second operand where the first is true, and the third elsewhere."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reindex(Node):
+class Reindex(_Node):
     """Every view. An element is the operand's element at `index`; a broadcast is an axis that `index` ignores."""
 
     index: Shape
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Concat(Node):
+class Concat(_Node):
     """The operands, end to end. Padding is a concat with constants."""
 
     axis: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Gather(Node):
+class Gather(_Node):
     """The first operand at the coordinates that the others hold, one operand for each of its axes.
 
     A coordinate outside `range(extent)` is an error.
@@ -89,7 +96,7 @@ class Gather(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reduce(Node):
+class Reduce(_Node):
     """One of a reducer's results, with `axes` gone from the shape."""
 
     reducer: Reducer
@@ -98,7 +105,7 @@ class Reduce(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scan(Node):
+class Scan(_Node):
     """A reducer's result for every prefix along `axis`."""
 
     reducer: Reducer
@@ -107,10 +114,14 @@ class Scan(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scatter(Node):
+class Scatter(_Node):
     """A copy of the first operand, with each element of the second put at the coordinates that the others hold."""
 
     reducer: Reducer | None  # how an element meets what is there; None replaces it
+
+
+Computed: TypeAlias = Constant | Iota | Elementwise | Cast | Where | Reindex | Concat | Gather | Reduce | Scan | Scatter
+Node: TypeAlias = Input | Computed
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """A fusion as text, for people: one line for each node."""
 
 from collections.abc import Iterable, Mapping
+from typing import assert_never
 
 from fx_fuser.ir.dtypes import dtype_name
 from fx_fuser.ir.reducers import Reducer
@@ -73,7 +74,8 @@ def _definition(node: Node, names: Mapping[Node, str]) -> str:
             return f"reduce({operands[0]}, by={reducer}, axes=[{_joined(axes)}]){_member(reducer, member)}"
         case Scan(reducer=reducer, axis=axis, member=member):
             return f"scan({operands[0]}, by={reducer}, axis={axis}){_member(reducer, member)}"
-    raise TypeError(f"cannot print a {type(node).__name__}")
+        case _:
+            assert_never(node)
 
 
 def _destination(output: Output, names: Mapping[Node, str]) -> str:

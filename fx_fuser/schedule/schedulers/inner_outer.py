@@ -9,9 +9,9 @@ scale, have blocks of their own.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fx_fuser.ir.index import Symbol
-from fx_fuser.ir.loop.part import Part, extent
-from fx_fuser.ir.loop.scalars import Accumulate, Load, Scalar, reachable, within_pass
+from fx_fuser.ir.loop.nest import Refusal
+from fx_fuser.ir.loop.part import extent
+from fx_fuser.ir.loop.scalars import Load
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling
 from fx_fuser.schedule.schedulers.normalization import row_teams
@@ -27,17 +27,20 @@ _MAX_ROUNDS = 8
 _MIN_STEPS = 2  # rows for each thread: with fewer, the partial sums outweigh the data
 
 
-def propose(problem: Problem) -> Iterator[Schedule]:
-    part = problem.part
-    inner, outer = sorted(part.reduced, key=lambda over: problem.order[-1] not in over)
-    length = problem.facts.ceiling(extent(inner))
-    if length is None or problem.order[-1] not in inner or not _columns_come_last(part, inner, outer):
+def propose(problem: Problem) -> Iterator[Schedule | Refusal]:
+    nest = problem.nest
+    if not nest.columns:
+        return
+    inner, outer = nest.row_axes, nest.columns.axes
+    if (length := problem.facts.ceiling(extent(inner))) is None:
+        yield Refusal("the row's length has no bound, so its columns' states cannot be kept in registers")
         return
     batch, cols = problem.apart_from(inner | outer), problem.vectorized(problem.among(inner))
     if batch and (cols.vector == 1 or problem.facts.ceiling(extent(batch)) is None):
+        yield Refusal("a batch of row and column reductions needs vectors and a bounded size")
         return
     rows = problem.size(outer, 1 << 14)
-    carried = sum(len(s.reducer.state) * max(1, s.dtype.itemsize // 4) for s in part.reductions if s.over == outer)
+    carried = sum(len(s.reducer.state) * max(1, s.dtype.itemsize // 4) for s in nest.carried)
     states = cols.vector * carried
     packed = max(1, cols.vector * problem.loaded_bytes // 4, sum(isinstance(access, Load) for access in problem.major))
     held = states + cols.vector * max(0, problem.invariants(outer) - _FREE_INVARIANTS)
@@ -77,20 +80,10 @@ def propose(problem: Problem) -> Iterator[Schedule]:
             )
             schedules.append(Schedule("inner_outer", tilings, prefetch=True, recompute=True, occupancy=occupancy))
     yield from sorted(schedules, key=strain)
+    yield Refusal("the columns' states and a row do not fit in one block's registers")
 
 
 def _blocks_for_each(batches: int, resident: int) -> int:
-    """As many as fill the card once, or a few times over if one round would leave much of it idle."""
+    """The blocks for each batch entry: enough to fill the GPU once, or a few times if once would leave much idle."""
     counts = (rounds * resident // batches for rounds in range(1, _MAX_ROUNDS + 1))
     return next((n for n in counts if n and -n * batches % resident <= n * batches // 8), 1)
-
-
-def _columns_come_last(part: Part, inner: frozenset[Symbol], outer: frozenset[Symbol]) -> bool:
-    """A column's result is known only at the end, so nothing in the loop may need it, nor it a row's."""
-
-    def states(scalars: list[Scalar]) -> set[frozenset[Symbol]]:
-        return {scalar.over for scalar in scalars if isinstance(scalar, Accumulate)}
-
-    in_loop = [*(s for s in part.stores if s.axes & outer), *(t for s in part.reductions for t in s.operands)]
-    at_end = [store for store in part.stores if not store.axes & outer]
-    return outer not in states(reachable(in_loop)) and inner not in states(within_pass(at_end))

@@ -6,31 +6,51 @@ from itertools import islice
 from math import log2, prod
 
 from fx_fuser.ir.index import Symbol
+from fx_fuser.ir.loop.nest import Reducing, Refusal
 from fx_fuser.ir.loop.part import extent
 from fx_fuser.ir.loop.scalars import Load
-from fx_fuser.schedule.passes import reused_values
 from fx_fuser.schedule.problem import Problem
-from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, strip_width
+from fx_fuser.schedule.reuse import reused_values
+from fx_fuser.schedule.schedule import Algorithm, Schedule, Tiling, power_of_two_at_least, strip_width
 from fx_fuser.target import WARP
 
-_ROOMY_THREADS = 768  # on a processor, which leaves each 80 registers
+_ROOMY_THREADS = 768  # on an SM, which leaves each 80 registers
 _BLOCK = 128  # the least threads in a block
-_LARGE_BLOCK = 384  # a larger one can be left alone on a processor, with nothing to hide its barriers
+_LARGE_BLOCK = 384  # a larger one can be left alone on an SM, with nothing to hide its barriers
 _BYTES_IN_FLIGHT = 64  # for each thread
 _MAX_REGISTER_BYTES = 160  # of a row, in one thread
 _MAX_REGISTER_ROW = 48 << 10
-_STAGED_BYTES = 72 << 10  # of a row, in one block: three such blocks share a processor and hide each other's waits
+_STAGED_BYTES = 72 << 10  # of a row, in one block: three such blocks share an SM and hide each other's waits
 _LIVE_VALUES = 64  # the most computed values that a thread keeps from one pass to the next
 
 
-def propose(problem: Problem) -> Iterator[Schedule]:
-    row, group = max(problem.part.reduced, key=len), problem.part.group
-    if problem.passes == 1 or (length := problem.facts.ceiling(extent(row))) is None:
+def propose(problem: Problem) -> Iterator[Schedule | Refusal]:
+    nest = problem.nest
+    if not isinstance(nest.rows, Reducing) or nest.columns or (nest.passes == 1 and not nest.groups):
         return
-    if problem.order[-1] not in (group or row):
-        if not group:
-            yield from _columns_in_registers(problem, row, length)
-        return
+    row, group = nest.rows.axes, nest.groups.axes if nest.groups else None
+    if nest.passes == 1:
+        yield Refusal("rows and the groups within them share a kernel only where the row is used again")
+    elif (length := problem.facts.ceiling(extent(row))) is None:
+        yield Refusal("the row's length has no bound, so it cannot be kept on chip")
+    elif problem.order[-1] in (group or row):
+        yield from map(_with_algorithm, _along_memory(problem, row, group, length))
+        yield Refusal("the row is too long to be kept on chip")
+    elif group:
+        yield Refusal("the groups within a row do not run along memory")
+    else:
+        yield from map(_with_algorithm, _columns_in_registers(problem, row, length))
+
+
+def _with_algorithm(schedule: Schedule) -> Schedule:
+    """The schedule with the cheapest arithmetic, if its row is in one block's registers, where a pass costs little."""
+    in_registers = not schedule.cluster and not any(tiling.loops for tiling in schedule.tilings)
+    return replace(schedule, algorithm=Algorithm.LEAST_ARITHMETIC) if in_registers else schedule
+
+
+def _along_memory(
+    problem: Problem, row: frozenset[Symbol], group: frozenset[Symbol] | None, length: int
+) -> Iterator[Schedule]:
     cols = problem.vectorized(problem.among(group or row), peel=not group)
     if length * problem.loaded_bytes <= _MAX_REGISTER_ROW:
         yield from _rows_in_registers(problem, row, cols, max(1, length // cols.vector))
@@ -60,7 +80,7 @@ def _rows_in_registers(problem: Problem, row: frozenset[Symbol], cols: Tiling, v
     crowded = problem.may_reach(
         kept, _BYTES_IN_FLIGHT * problem.target.resident_threads // (4 * vectors * vector_bytes)
     )
-    kept_values = max(1, sum(map(len, reused_values(problem.part, row).values())) - 1)
+    kept_values = max(1, sum(map(len, reused_values(problem.nest).values())) - 1)
     all_bytes = cols.vector * sum(load.dtype.itemsize for load in problem.part.find(Load) if cols.axes[-1] in load.axes)
     held_bytes = max(vector_bytes * kept_values, all_bytes / 2)
     wanted = min(8, max(1, _BYTES_IN_FLIGHT / held_bytes)) if crowded else 1

@@ -14,38 +14,42 @@ _THREADS = 128
 _MOVED_BYTES = 64  # for each thread
 _LOADED_BYTES = 16  # for each thread: what hides the latency at full occupancy
 _LONG_ROW = 256
-_SHARED_BYTES = 2.5  # how many times its own bytes a thread must load from broadcast operands before sharing them pays
+_BROADCAST_RATIO = (
+    2.5  # how many times its own bytes a thread must load from broadcast operands before sharing them pays
+)
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
+    if problem.nest.levels:
+        return
     sizes = dict.fromkeys((problem.block_threads or _THREADS, 256))
     inner = _inner_tiling(problem)
     moved = _moved_bytes(problem) * inner.vector
     wanted = power_of_two_at_least(
         max(-(-_MOVED_BYTES // moved), _LOADED_BYTES // (problem.loaded_bytes * inner.vector))
     )
-    fills_card = problem.may_reach(problem.order, 2 * problem.target.resident_threads * inner.vector)
-    if fills_card and inner.peel is None:
+    fills_gpu = problem.may_reach(problem.order, 2 * problem.target.resident_threads * inner.vector)
+    if fills_gpu and inner.peel is None:
         yield from _sharing_broadcasts(problem, inner.vector, list(sizes))
     outer = problem.apart_from(inner.axes)
-    for unroll in dict.fromkeys((min(8, wanted) if fills_card else 1, 1, 2, 4)):
+    for unroll in dict.fromkeys((min(8, wanted) if fills_gpu else 1, 1, 2, 4)):
         for threads in sizes:
             across = threads
             if outer:
                 across = min(threads, power_of_two_at_least(-(-problem.facts.hint(inner.vectors) // unroll)))
             rows = (Tiling(outer, threads=threads // across),) if outer else ()
-            yield Schedule("pointwise", (*rows, replace(inner, threads=across, unroll=unroll)))
+            yield Schedule("pointwise", (*rows, replace(inner, threads=across, unroll=unroll)), filler=True)
 
 
 def _moved_bytes(problem: Problem) -> int:
-    """For each point. The masked loads are the pieces of a concat, of which a point reads one."""
+    """The bytes loaded and stored for each point. Masked loads are a concat's pieces, of which a point reads one."""
     masked = [access for access in problem.major if isinstance(access, Load) and access.mask is not TRUE]
     plain = sum(access.dtype.itemsize for access in problem.major if access not in masked)
     return plain + max((load.dtype.itemsize for load in masked), default=0)
 
 
 def _inner_tiling(problem: Problem) -> Tiling:
-    """All axes as one, unless its vectors would straddle rows that are long enough to be aligned one by one."""
+    """The tiling that has the vectors: of all axes, or only of the last if its rows are long and align better alone."""
     order = problem.order
     flat = problem.vectorized(order, peel=True)
     if len(order) > 1 and problem.facts.hint(extent(order[-1:])) >= _LONG_ROW:
@@ -55,26 +59,26 @@ def _inner_tiling(problem: Problem) -> Tiling:
     return flat
 
 
-def _sharing_broadcasts(problem: Problem, lanes: int, sizes: list[int]) -> Iterator[Schedule]:
-    """Unroll along an axis that heavy operands ignore, such as per-channel statistics, and load those once."""
+def _sharing_broadcasts(problem: Problem, elements: int, sizes: list[int]) -> Iterator[Schedule]:
+    """Schedules that unroll along an axis which heavy operands ignore, such as a channel's mean, to load those once."""
     order = problem.order
     along = [load for load in problem.part.find(Load) if load not in problem.major and load.axes]
 
     def cost(load: Load) -> int:
-        """An operand that runs along another axis takes a load and an index for each element, or for each vector."""
-        is_steady = order[-1] not in load.axes and ix.divides(lanes, extent(order[-1:]))
+        """An operand's weight in bytes. Across the vectors, it takes a load for each element or for each vector."""
+        is_steady = order[-1] not in load.axes and ix.divides(elements, extent(order[-1:]))
         return load.dtype.itemsize * (1 if problem.innermost(load) is order[-1] else 2 if is_steady else 4)
 
-    def shared_bytes(place: int) -> int:
+    def saved_bytes(place: int) -> int:
         inside = frozenset(order[place + 1 :])
         ignoring = (load for load in along if order[place] not in (axes := address_axes(load)) and axes & inside)
         return sum(map(cost, ignoring)) * (problem.facts.hint(extent([order[place]])) >= 4)
 
-    place = max(range(len(order) - 1), key=shared_bytes, default=None)
-    if place is None or shared_bytes(place) < _SHARED_BYTES * problem.loaded_bytes:
+    place = max(range(len(order) - 1), key=saved_bytes, default=None)
+    if place is None or saved_bytes(place) < _BROADCAST_RATIO * problem.loaded_bytes:
         return
     cols, height = problem.vectorized(order[place + 1 :]), problem.facts.hint(extent([order[place]]))
-    if cols.vector < lanes:
+    if cols.vector < elements:
         return
     in_flight = 256 if problem.part.find(Checked) else 128  # a lookup waits for memory twice
     most = 4 if cols.vector > 1 else 8
@@ -85,4 +89,4 @@ def _sharing_broadcasts(problem: Problem, lanes: int, sizes: list[int]) -> Itera
             down = min(threads // across, power_of_two_at_most(height // unroll))
             batch = Tiling(order[:place], threads=threads // (across * down))
             rows = Tiling((order[place],), threads=down, unroll=unroll)
-            yield Schedule("pointwise", (batch, rows, replace(cols, threads=across)))
+            yield Schedule("pointwise", (batch, rows, replace(cols, threads=across)), filler=True)

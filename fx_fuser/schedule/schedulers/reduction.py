@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fx_fuser.ir.index import Symbol
+from fx_fuser.ir.loop.nest import Nest, Reducing
 from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.plan.access import traffic
 from fx_fuser.schedule.problem import Problem
@@ -14,11 +15,11 @@ from fx_fuser.schedule.resources import state_bytes
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
 from fx_fuser.target import VECTOR_BYTES, WARP
 
-_THREADS_PER_PROCESSOR = 1024  # leaves each thread 64 registers
+_THREADS_PER_SM = 1024  # leaves each thread 64 registers
 _BYTES_IN_FLIGHT = 64  # for each of those threads
 _LAUNCH_STEPS = 4  # a second launch costs about as much as this many trips to memory
 _LATENCY_BOUND_BYTES = 10 << 20
-_STRIPS = 96  # enough to occupy the processors
+_STRIPS = 96  # enough to occupy the SMs
 _STATE_REGISTERS = 48
 _COLUMN_REGISTERS = 28
 _SHORT_RUN_BYTES = 64
@@ -26,28 +27,34 @@ _SMALL_BYTES = 1 << 20  # the time for less than this is latency, however it is 
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
-    (reduced,) = problem.part.reduced
-    if problem.passes == 1 and short_inner_run(problem):
+    if not _has_one_reduction(problem.nest):
+        return
+    reduced = problem.nest.row_axes
+    if problem.nest.passes == 1 and short_inner_run(problem):
         reduced -= {problem.order[-1]}  # kept at first, so that vectors can span it, and left to the second launch
     lay_out = _along_rows if problem.order[-1] in reduced else _down_columns
     for threads, depth, crowd in ((256, 1, 1), (512, 1, 1), (256, 2, 1), (256, 1, 2), (1024, 1, 1)):
-        capacity = problem.target.sm_count * _THREADS_PER_PROCESSOR * crowd
+        capacity = problem.target.sm_count * _THREADS_PER_SM * crowd
         tilings = lay_out(problem, reduced, threads, depth * _BYTES_IN_FLIGHT // crowd, capacity)
         schedule = Schedule("reduction", tilings)
-        schedule = replace(schedule, occupancy=_THREADS_PER_PROCESSOR // schedule.threads)
+        schedule = replace(schedule, occupancy=_THREADS_PER_SM // schedule.threads)
         if clustered := _in_cluster(problem, schedule, reduced):
             yield clustered
         yield schedule
     # The last resort needs no shared memory, however many states there are: a thread for each result.
-    whole = Tiling(problem.among(problem.part.reduced[0]), blocks=1, steps=None)
+    whole = Tiling(problem.among(problem.nest.row_axes), blocks=1, steps=None)
     yield Schedule("reduction", (whole, Tiling(problem.apart_from(whole.axes), threads=WARP)))
 
 
+def _has_one_reduction(nest: Nest) -> bool:
+    return isinstance(nest.rows, Reducing) and nest.levels == [nest.rows]
+
+
 def is_crowded(problem: Problem) -> bool:
-    """Whether the states would not fit in a thread's registers. Down columns, each lane has its own."""
+    """Whether the states would not fit in a thread's registers. Down columns, each element has its own."""
     part = problem.part
-    lanes = 1 if problem.order[-1] in part.reduced[0] else VECTOR_BYTES // problem.major[0].dtype.itemsize
-    return len(part.reductions) > 1 and _state_words(part) * lanes > _STATE_REGISTERS
+    elements = 1 if problem.order[-1] in problem.nest.row_axes else VECTOR_BYTES // problem.major[0].dtype.itemsize
+    return len(part.reductions) > 1 and _state_words(part) * elements > _STATE_REGISTERS
 
 
 def _state_words(part: Part) -> int:
@@ -55,13 +62,13 @@ def _state_words(part: Part) -> int:
 
 
 def _in_cluster(problem: Problem, schedule: Schedule, reduced: frozenset[Symbol]) -> Schedule | None:
-    """A few blocks can meet in a cluster, which saves the second launch.
+    """The schedule with a row's blocks in one cluster, which saves the second launch, if they are few enough.
 
-    Not down long columns, where each lane fetches its own states from every peer: 89 us against 52 on an H200.
+    Not down long columns, where each element fetches its own states from every peer: 89 us against 52 on an H200.
     """
     split = next(tiling for tiling in schedule.tilings if tiling.within(reduced))
     blocks = split.blocks or 1
-    if reduced not in problem.part.reduced or not 1 < blocks <= problem.target.max_cluster:
+    if reduced != problem.nest.row_axes or not 1 < blocks <= problem.target.max_cluster:
         return None
     if problem.order[-1] not in reduced and traffic(problem.major[0], problem.facts) > _LATENCY_BOUND_BYTES:
         return None
@@ -71,7 +78,7 @@ def _in_cluster(problem: Problem, schedule: Schedule, reduced: frozenset[Symbol]
 
 def short_inner_run(problem: Problem) -> bool:
     """Whether a row lies in short, distant runs, as the channels of one group do in a channels-last image."""
-    (reduced,), (*outer, inner) = problem.part.reduced, problem.order
+    reduced, (*outer, inner) = problem.nest.row_axes, problem.order
     short = problem.facts.hint(extent([inner])) * problem.major[0].dtype.itemsize < _SHORT_RUN_BYTES
     large = traffic(problem.major[0], problem.facts) > _SMALL_BYTES
     return short and large and inner in reduced and len(reduced) > 1 and outer[-1] not in reduced
@@ -85,10 +92,10 @@ def _along_rows(
     rows = problem.size(kept, capacity // WARP)
     vectors = max(1, problem.size(reduced, capacity * 64) // cols.vector)
     unroll = _unroll(problem, cols, in_flight)
-    # Enough threads for a row that each has a few steps of work, or more if the rows alone leave the card idle.
+    # Enough threads for a row that each has a few steps of work, or more if the rows alone leave the GPU idle.
     idle = min(capacity // rows, max(WARP, vectors // 2))
     wanted = max(min(threads, vectors // (4 * unroll)), min(WARP, vectors // unroll), idle)
-    # One large block for a row beats several small ones that have to meet, as long as it leaves few processors idle.
+    # One large block for a row beats several small ones that have to meet, as long as it leaves few SMs idle.
     largest = 1024 if rows >= problem.target.sm_count * 3 // 4 or vectors <= 1024 * unroll * 2 else threads
     team = min(largest, power_of_two_at_most(wanted), power_of_two_at_least(vectors))
     cols = _spread(problem, replace(cols, threads=team, unroll=unroll), vectors, capacity // (rows * team))
@@ -101,7 +108,7 @@ def _down_columns(
     cols = _within_registers(problem, reduced, problem.vectorized(problem.apart_from(reduced)))
     width, height = problem.size(cols.axes, capacity * cols.vector), problem.size(reduced, capacity)
     # A large problem is split among blocks that read long runs. A small one is bound by latency, not bandwidth:
-    # narrow strips put it on more processors, with no second launch.
+    # narrow strips put it on more SMs, with no second launch.
     small = width * height * problem.loaded_bytes <= _LATENCY_BOUND_BYTES
     if small:
         narrowest = max(1, 4 // problem.major[0].dtype.itemsize)
@@ -117,7 +124,7 @@ def _down_columns(
 
 
 def _within_registers(problem: Problem, reduced: frozenset[Symbol], cols: Tiling) -> Tiling:
-    """Each lane holds its column's states and invariants. Past this many ptxas spills, so the vectors get narrower."""
+    """The tiling with vectors short enough that ptxas does not spill: each column holds its states and invariants."""
     held = _state_words(problem.part) + problem.invariants(reduced)
     return replace(cols, vector=min(cols.vector, max(2, power_of_two_at_most(_COLUMN_REGISTERS // held))))
 
@@ -127,10 +134,10 @@ def _unroll(problem: Problem, vectorized: Tiling, in_flight: int, most: int = 8)
 
 
 def _spread(problem: Problem, tiling: Tiling, vectors: int, room: int) -> Tiling:
-    """Loop over the reduced axes, in as many blocks as there is room for if that pays for finishing them."""
+    """The reduced tiling as a loop, in as many blocks as there is room for if that pays for finishing them."""
     tiling = replace(tiling, unroll=min(tiling.unroll, -(-vectors // tiling.threads)))
     steps = -(-vectors // tiling.tile)
-    blocks = max(1, min(room, steps)) if problem.passes == 1 else 1
+    blocks = max(1, min(room, steps)) if problem.nest.passes == 1 else 1
     if steps - steps // blocks <= _LAUNCH_STEPS:
         blocks = 1
     single_step = isinstance(tiling.vectors, int) and tiling.vectors <= blocks * tiling.tile

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fx_fuser.ir.loop.nest import Scanning
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most
 from fx_fuser.target import WARP
@@ -10,8 +11,9 @@ _BLOCK = 256
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
-    axis = problem.part.scanned
-    assert axis is not None
+    if not isinstance(level := problem.nest.rows, Scanning):
+        return
+    axis = level.axis
     kept = problem.apart_from([axis])
     capacity = problem.target.resident_threads // 2
     rows, length = problem.size(kept, capacity), problem.size([axis], 1 << 12)

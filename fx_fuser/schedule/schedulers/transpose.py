@@ -32,6 +32,8 @@ class _Shapes(NamedTuple):
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
+    if problem.nest.levels:
+        return
     by_role = sorted(problem.major, key=lambda access: not isinstance(access, Store))
     sides = [axis for axis in dict.fromkeys(map(problem.innermost, by_role)) if axis]
     if len(sides) < 2 or problem.part.scatters:
@@ -48,9 +50,9 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     moved = sum(access.dtype.itemsize for access in problem.major)
     narrowings, sizes, widths = _shapes(problem, down, cols)
     for narrower, threads, width in product(narrowings, (problem.block_threads or sizes[0], sizes[1]), widths):
-        lanes = max(min(2, widest.vector), widest.vector // narrower) * (2 if threads < 256 and narrower > 2 else 1)
-        unroll = power_of_two_at_least(-(-_BLOCK_BYTES // (threads * lanes * cols.vector * moved)))
-        rows = replace(widest, vector=min(lanes, widest.vector), unroll=min(8, unroll))
+        elements = max(min(2, widest.vector), widest.vector // narrower) * (2 if threads < 256 and narrower > 2 else 1)
+        unroll = power_of_two_at_least(-(-_BLOCK_BYTES // (threads * elements * cols.vector * moved)))
+        rows = replace(widest, vector=min(elements, widest.vector), unroll=min(8, unroll))
         wide = min(width, power_of_two_at_least(problem.facts.hint(cols.vectors)))
         tall = min(threads // wide, power_of_two_at_least(-(-problem.facts.hint(rows.vectors) // rows.unroll)))
         tilings = (replace(batch, threads=threads // (wide * tall)), replace(rows, threads=tall))
@@ -70,6 +72,7 @@ def _shapes(problem: Problem, down: Symbol, cols: Tiling) -> _Shapes:
 
 
 def _side(problem: Problem, axis: Symbol) -> Tiling:
+    """One side of the square, with the vectors of the operands that run along it."""
     return problem.vectorized([axis], along=[access for access in problem.major if problem.innermost(access) is axis])
 
 

@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_dbd40ab0dc5a {
+namespace parts_d7d1792303c3 {
 
 struct Arguments0 {
   const bf16* in0;
@@ -11,7 +11,7 @@ struct Arguments0 {
 
 // Computes: reshape, sum
 // Schedule: pointwise
-//   item: [16, 128 * a0_size2] as 2 * a0_size2 blocks x 128 threads x 8 lanes
+//   item: [16, 128 * a0_size2] as 2 * a0_size2 blocks x 128 threads x 8 elements
 FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
   const auto [in0, out0, by0, size0] = arguments;
   const int thread = thread_index();
@@ -44,7 +44,7 @@ struct Arguments1 {
 
 // Computes: sum
 // Schedule: pointwise
-//   item: [a1_size0 * a1_size1, 128 * a1_size3] as ((a1_size0 * a1_size1 * a1_size3 + 7) // 8) blocks x 128 threads x 8 lanes
+//   item: [a1_size0 * a1_size1, 128 * a1_size3] as ((a1_size0 * a1_size1 * a1_size3 + 7) // 8) blocks x 128 threads x 8 elements
 FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   const auto [in0, out0, size0, size1, by0, size2] = arguments;
   const int thread = thread_index();
@@ -67,21 +67,21 @@ FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   if (item_live) store<8>(&out0[item * 8], pack<bf16>(out0_0));
 }
 
-}  // namespace parts_dbd40ab0dc5a
+}  // namespace parts_d7d1792303c3
 
 // 2 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_reshape_sum_dbd40ab0dc5a(
-    const __grid_constant__ Parts<parts_dbd40ab0dc5a::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_dbd40ab0dc5a::Arguments1, 1> table1) {
+extern "C" __global__ void __launch_bounds__(128) fused_reshape_sum_d7d1792303c3(
+    const __grid_constant__ Parts<parts_d7d1792303c3::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_d7d1792303c3::Arguments1, 1> table1) {
   await_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_dbd40ab0dc5a::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_d7d1792303c3::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_dbd40ab0dc5a::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_d7d1792303c3::part1(table1.arguments[i], block - table1.bounds[i]);
   }
 }
 

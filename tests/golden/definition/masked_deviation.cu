@@ -3,8 +3,8 @@ namespace fxf {
 // Computes: where, sum, div, sub, pow, sqrt
 // Schedule: normalization
 //   row: [] as 4 threads
-//   col: [5 * a0_size0, 5] as 32 threads x 4 lanes, edges peeled
-extern "C" __global__ void __launch_bounds__(128, 6) fused_where_sum_div_sub_6bb3bd6e275b(
+//   col: [5 * a0_size0, 5] as 32 threads x 4 elements, edges peeled
+extern "C" __global__ void __launch_bounds__(128, 6) fused_where_sum_div_sub_d95c40f6e4ba(
     const bool* in0, const float* in1, const float* in2, const i64* in3, float* out0, int size0, int size1,
     int size2, int size3) {
   await_predecessor();

@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_ceb8dde48cb7 {
+namespace parts_cca2bfd15adc {
 
 struct Arguments0 {
   const bf16* in0;
@@ -13,7 +13,7 @@ struct Arguments0 {
 
 // Computes: broadcast
 // Schedule: pointwise
-//   item: [a1_size0] as (((a1_size0 // 4) + 511) // 512) blocks x 4 unrolled x 128 threads x 4 lanes, edges peeled
+//   item: [a1_size0] as (((a1_size0 // 4) + 511) // 512) blocks x 4 unrolled x 128 threads x 4 elements, edges peeled
 FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
   const auto [in0, out0, size0, size1, size2, size3] = arguments;
   const int thread = thread_index();
@@ -52,7 +52,7 @@ struct Arguments1 {
 
 // Computes: broadcast
 // Schedule: pointwise
-//   item: [a2_size1] as (((a2_size1 // 2) + 511) // 512) blocks x 4 unrolled x 128 threads x 2 lanes, edges peeled
+//   item: [a2_size1] as (((a2_size1 // 2) + 511) // 512) blocks x 4 unrolled x 128 threads x 2 elements, edges peeled
 FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   const auto [in0, out0, size0, size1, size2, size3] = arguments;
   const int thread = thread_index();
@@ -94,7 +94,7 @@ struct Arguments2 {
 
 // Computes: reshape
 // Schedule: pointwise
-//   item: [8, a0_size1, 128] as a0_size1 blocks x 128 threads x 8 lanes
+//   item: [8, a0_size1, 128] as a0_size1 blocks x 128 threads x 8 elements
 FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   const auto [in0, out0, by0, by1, size0] = arguments;
   const int thread = thread_index();
@@ -119,26 +119,26 @@ FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   store<8>(&out0[(item / by1) * size0 * 512 + size0 * 384 + (item % by1) * 8], repack<bf16>(out0_3));
 }
 
-}  // namespace parts_ceb8dde48cb7
+}  // namespace parts_cca2bfd15adc
 
 // 3 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_broadcast_reshape_ceb8dde48cb7(
-    const __grid_constant__ Parts<parts_ceb8dde48cb7::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_ceb8dde48cb7::Arguments1, 1> table1,
-    const __grid_constant__ Parts<parts_ceb8dde48cb7::Arguments2, 1> table2) {
+extern "C" __global__ void __launch_bounds__(128) fused_broadcast_reshape_cca2bfd15adc(
+    const __grid_constant__ Parts<parts_cca2bfd15adc::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_cca2bfd15adc::Arguments1, 1> table1,
+    const __grid_constant__ Parts<parts_cca2bfd15adc::Arguments2, 1> table2) {
   await_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_ceb8dde48cb7::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_cca2bfd15adc::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_ceb8dde48cb7::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_cca2bfd15adc::part1(table1.arguments[i], block - table1.bounds[i]);
   }
   if (table2.holds(block)) {
     const int i = table2.find(block);
-    return parts_ceb8dde48cb7::part2(table2.arguments[i], block - table2.bounds[i]);
+    return parts_cca2bfd15adc::part2(table2.arguments[i], block - table2.bounds[i]);
   }
 }
 

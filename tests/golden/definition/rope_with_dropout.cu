@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_b7f7b5623cbc {
+namespace parts_0b42ecf35adb {
 
 struct Arguments0 {
   const bf16* in0;
@@ -14,8 +14,8 @@ struct Arguments0 {
 // Computes: slice, mul, neg, cat, add, reshape
 // Schedule: transpose
 //   batch: [a1_size1] as a1_size1 blocks
-//   row: [4096] as 128 blocks x 16 threads x 2 lanes
-//   col: [64] as 8 threads x 8 lanes
+//   row: [4096] as 128 blocks x 16 threads x 2 elements
+//   col: [64] as 8 threads x 8 elements
 FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
   const auto [in0, in1, in2, out0, out1, size0] = arguments;
   const int thread = thread_index();
@@ -171,7 +171,7 @@ struct Arguments1 {
 
 // Computes: uniform, lt, mul, add, permute, reshape
 // Schedule: pointwise
-//   item: [4, a4_size1, 32] as ((a4_size1 + 1) // 2) blocks x 128 threads x 2 lanes
+//   item: [4, a4_size1, 32] as ((a4_size1 + 1) // 2) blocks x 128 threads x 2 elements
 FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   const auto [in0, in1, out0, out1, size0, size1, by0, by1, scalar0, scalar1, size2] = arguments;
   const int thread = thread_index();
@@ -338,7 +338,7 @@ struct Arguments2 {
 // Schedule: pointwise
 //   batch: [] as 1 thread
 //   row: [a0_size1] as ((a0_size1 + 3) // 4) blocks x 4 unrolled
-//   col: [4096, 64] as 256 blocks x 128 threads x 8 lanes
+//   col: [4096, 64] as 256 blocks x 128 threads x 8 elements
 FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   const auto [in0, in1, in2, out0, size0, size1, size2] = arguments;
   const int thread = thread_index();
@@ -392,26 +392,26 @@ FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   }
 }
 
-}  // namespace parts_b7f7b5623cbc
+}  // namespace parts_0b42ecf35adb
 
 // 3 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_uniform_lt_mul_add_b7f7b5623cbc(
-    const __grid_constant__ Parts<parts_b7f7b5623cbc::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_b7f7b5623cbc::Arguments1, 1> table1,
-    const __grid_constant__ Parts<parts_b7f7b5623cbc::Arguments2, 1> table2) {
+extern "C" __global__ void __launch_bounds__(128) fused_uniform_lt_mul_add_0b42ecf35adb(
+    const __grid_constant__ Parts<parts_0b42ecf35adb::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_0b42ecf35adb::Arguments1, 1> table1,
+    const __grid_constant__ Parts<parts_0b42ecf35adb::Arguments2, 1> table2) {
   await_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_b7f7b5623cbc::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_0b42ecf35adb::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_b7f7b5623cbc::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_0b42ecf35adb::part1(table1.arguments[i], block - table1.bounds[i]);
   }
   if (table2.holds(block)) {
     const int i = table2.find(block);
-    return parts_b7f7b5623cbc::part2(table2.arguments[i], block - table2.bounds[i]);
+    return parts_0b42ecf35adb::part2(table2.arguments[i], block - table2.bounds[i]);
   }
 }
 

@@ -1,0 +1,92 @@
+"""Loads. A tile's loads are all issued before any is used, so that their latencies overlap."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from fx_fuser.codegen.fragment import Fragment, Layout
+from fx_fuser.codegen.statements import Assign, Call, Code, Declare, code
+from fx_fuser.codegen.values import Values
+from fx_fuser.codegen.walk import Walk
+from fx_fuser.ir.dtypes import C_NAMES
+from fx_fuser.ir.loop import scalars as sc
+from fx_fuser.ir.loop.scalars import Load, Scalar
+from fx_fuser.schedule.tile import Run, Tile
+
+
+def pack_type(run: Run) -> str:
+    return f"Pack<{C_NAMES[run.buffer.dtype]}, {run.length}>"
+
+
+def load_rounds(roots: Iterable[Scalar], tile: Tile) -> list[list[Run]]:
+    """The runs that `roots` read, in rounds. `table[ids[i]]` takes two, as one address needs the other load."""
+    depth: dict[Scalar, int] = {}
+    rounds: dict[int, dict[Run, None]] = defaultdict(dict)
+    for scalar in sc.within_pass(roots):
+        depth[scalar] = max((depth.get(operand, 0) for operand in scalar.operands), default=0)
+        if isinstance(scalar, Load):
+            rounds[depth[scalar]][tile.place[scalar][0]] = None
+            depth[scalar] += 1
+    return [list(rounds[level]) for level in sorted(rounds)]
+
+
+class Loads:
+    """Brings runs into registers, as packs that `Values` then reads elements of."""
+
+    def __init__(self, values: Values) -> None:
+        self._values, self._builder = values, values.builder
+        self.staged: dict[Run, Code] = {}  # the runs that wait in shared memory, each with its address there
+
+    def fetch(self, roots: Iterable[Scalar], tile: Tile, walks: Sequence[Walk]) -> list[Run]:
+        """Load what `roots` read at the thread's positions along `walks`, each as far out as it can be; return that."""
+        rounds = load_rounds(roots, tile)
+        for runs in rounds:
+            groups: dict[tuple[int, Layout], list[Run]] = defaultdict(list)
+            for run in runs:
+                layout = Layout.of(run.needs, walks)
+                inner = {w.cursor.slot for w in layout.copies} | {w.cursor.element for w in layout.elements}
+                depth = self._builder.depth_of((run.needs - inner) | {w.opened for w in layout.copies})
+                if not self._values.packs.get(run, depth):
+                    groups[depth, layout].append(run)
+            for (depth, layout), group in groups.items():
+                with self._builder.hoisted(depth):
+                    self._fetch_group(group, tile, layout)
+        return [run for runs in rounds for run in runs]
+
+    def pin(self, runs: Iterable[Run]) -> None:
+        """Make the compiler forget what it computed from these runs, which frees the registers that held it."""
+        for packs in (self._values.packs[run] for run in runs):
+            with packs.layout.each(positioned=False):
+                self._builder.add(Call(code("{}.pin()", packs.entry)))
+
+    def declare(self, run: Run, layout: Layout) -> Fragment:
+        """Make registers for a run. A lone pack is declared only when `fill` gives it its value."""
+        packs = self._values.packs[run] = Fragment(
+            self._builder.fresh(self._values.parameters.name(run.buffer)), layout
+        )
+        if layout.sizes:
+            self._builder.add(Declare(pack_type(run), packs.array, layout.sizes))
+        return packs
+
+    def fill(self, packs: Fragment, value: Code) -> None:
+        self._builder.add(
+            Assign(packs.entry, value) if packs.layout.sizes else Declare("auto", packs.array, value=value)
+        )
+
+    def load(self, run: Run, tile: Tile) -> Code:
+        """The call that reads a run from global memory."""
+        mask = [] if run.operands[0] is sc.TRUE else [self._values.of(run.operands[0], tile)]
+        widths = f"{run.length}" if run.width == run.length else f"{run.length}, {run.width}"
+        return code(f"load<{widths}>({{}}{', {}' * len(mask)})", self._values.address(run, tile), *mask)
+
+    def copy(self, run: Run, tile: Tile, destination: Code) -> None:
+        """Start copying a run to shared memory."""
+        source = self._values.address(run, tile)
+        self._builder.add(Call(code("copy_async<{}, {}>({}, {})", run.length, run.width, destination, source)))
+
+    def _fetch_group(self, runs: Sequence[Run], tile: Tile, layout: Layout) -> None:
+        fragments = [self.declare(run, layout) for run in runs]
+        with layout.each():
+            for run, packs in zip(runs, fragments, strict=True):
+                self.fill(
+                    packs, code("load_shared({})", self.staged[run]) if run in self.staged else self.load(run, tile)
+                )

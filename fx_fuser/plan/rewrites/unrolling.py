@@ -1,0 +1,137 @@
+"""Giving a thread all of a short axis, and cutting a part into pieces, to remove branches and repeated loads."""
+
+import math
+from collections.abc import Collection
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.ir.loop.part import Part, extent
+from fx_fuser.ir.loop.scalars import Load, Test
+from fx_fuser.plan.access import memory_order, strides_of
+from fx_fuser.plan.domain import Axes, replace_axis, simplify, split, unroll
+from fx_fuser.plan.storage import SMALL_REDUCTION
+from fx_fuser.target import VECTOR_BYTES
+
+_MAX_REPEATS = 8
+_MAX_UNROLLED_PIECES = 4
+_SHORT_RUN = 4  # an innermost axis up to this long belongs inside a thread
+_SHARED_LOADS = 1.5  # two neighbours go together if they need less than this many times the loads of one
+_MAX_UNROLLED_SCALARS = 1200
+_MAX_CUTS = 12
+_CUT_ALIGNMENT = 8  # elements; narrower pieces of a row would share memory sectors and lose their vectors
+_SHORTEST_CUT_ROW = 256  # elements; parts run one after the other, and short pieces waste what DRAM fetches with them
+
+
+def unroll_repeats(part: Part) -> Part:
+    """The part without the short axes along which only addresses change, as in `x.repeat(4, 1)`.
+
+    A thread then loads an element once and stores it four times.
+    """
+    if part.scatters or part.scanned or part.reductions or not part.reads:
+        return part
+    for axis in part.axes:
+        repeats = all(axis not in store.value.axes for store in part.stores)
+        if repeats and isinstance(axis.stop, int) and len(part.stores) * axis.stop <= _MAX_REPEATS:
+            part = unroll(part, axis)
+    return part
+
+
+def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
+    """The part as pieces without the branches of concats, and without axes that are too short to share."""
+    if part.scanned or part.scatters:
+        return [part]
+    if len(part.reduced) == 1 and _suits_one_thread(part, part.reduced[0], facts):
+        for axis in [axis for axis in part.axes if axis in part.reduced[0]]:
+            part = unroll(part, axis)
+    finished: list[Part] = []
+    pending = [part]
+    while pending:
+        part = pending.pop(0)
+        if unrolled := _unroll_equal_pieces(part, axes) or _unroll_short_run(part, facts) or _unroll_overlap(part):
+            pending.insert(0, simplify(unrolled, axes))
+        elif len(finished) + len(pending) < _MAX_CUTS and (pieces := _cut(part, axes, facts)):
+            pending[:0] = [simplify(piece, axes) for piece in pieces]
+        else:
+            finished.append(part)
+    return finished
+
+
+def _can_unroll(part: Part, axes: Collection[Symbol], copies: Index, most: int) -> bool:
+    if not isinstance(copies, int) or copies > most:
+        return False
+    return copies * sum(not scalar.axes.isdisjoint(axes) for scalar in part.scalars) <= _MAX_UNROLLED_SCALARS
+
+
+def _suits_one_thread(part: Part, row: frozenset[Symbol], facts: Facts) -> bool:
+    """Whether a reduced row is short enough for one thread to take all of it.
+
+    Not if it is stored as several vectors, since each would fill only part of a memory sector.
+    """
+    if not _can_unroll(part, row, extent(row), SMALL_REDUCTION):
+        return False
+    along = (s for s in part.stores if part.covers(s) and any(strides_of(s, facts)[axis] == 1 for axis in row))
+    sizes = (facts.hint(extent(row)) * store.dtype.itemsize for store in along)
+    return not any(size > VECTOR_BYTES and size % VECTOR_BYTES == 0 for size in sizes)
+
+
+def _edges(part: Part, axis: Symbol) -> list[Index]:
+    """The places along an axis where a branch changes: 64, for the two halves of a row of 128."""
+    edges: list[Index] = []
+    for test in part.find(Test):
+        stride = ix.stride_of(test.index, axis)
+        if stride in (1, -1) and ix.is_size(rest := test.index - stride * axis.expr):  # type: ignore[operator]
+            edges.append(-rest if stride == 1 else rest + 1)
+    return [edge for edge in dict.fromkeys(edges) if ix.at_most(1, edge) and ix.at_most(edge + 1, extent([axis]))]
+
+
+def _unroll_equal_pieces(part: Part, axes: Axes) -> Part | None:
+    """The part in which one thread takes the same place in each piece of a concat, if the pieces are equal.
+
+    For a rotary embedding of 128 those are elements `j` and `j + 64`, which need the same two loads.
+    """
+    for axis in part.axes:
+        edges = [edge for edge in _edges(part, axis) if isinstance(edge, int)]
+        if edges and isinstance(axis.stop, int):
+            width = math.gcd(axis.stop, *edges)
+            if _can_unroll(part, [axis], axis.stop // width, _MAX_UNROLLED_PIECES):
+                return unroll(part, axis) if width == 1 else unroll(*split(part, axis, width, axes)[:2])
+    return None
+
+
+def _unroll_short_run(part: Part, facts: Facts) -> Part | None:
+    """The part without a very short innermost axis, such as RGB. Vectors can then span several pixels."""
+    for axis in part.axes if len(part.axes) > 1 else ():
+        short = _can_unroll(part, [axis], extent([axis]), _SHORT_RUN)
+        if short and any(part.covers(access) and strides_of(access, facts)[axis] == 1 for access in part.accesses):
+            return unroll(part, axis)
+    return None
+
+
+def _unroll_overlap(part: Part) -> Part | None:
+    """The part in which one thread takes two neighbours that read mostly the same, as in a strided pool's gradient."""
+    pairs = [axis for axis in part.axes if _can_unroll(part, [axis], extent([axis]), 2)]
+    long = frozenset(part.axes).difference(pairs)
+    if part.reductions or not long:
+        return None
+
+    def large_loads(of: Part) -> int:
+        return sum(load.axes >= long for load in of.find(Load))
+
+    unrolled = (unroll(part, axis) for axis in pairs)
+    return next((both for both in unrolled if large_loads(both) < _SHARED_LOADS * large_loads(part)), None)
+
+
+def _cut(part: Part, axes: Axes, facts: Facts) -> list[Part]:
+    """The two parts on either side of an edge, or none if no edge is worth a cut."""
+    if part.reductions or not part.find(Load):
+        return []
+    order = memory_order(part.axes, part.accesses, facts)
+    for axis in order:
+        is_long = facts.hint(extent([axis])) >= _SHORTEST_CUT_ROW
+        for edge in _edges(part, axis):
+            if axis is not order[-1] or (is_long and ix.divides(_CUT_ALIGNMENT, edge)):
+                spans = ((0, edge), (edge, extent([axis]) - edge))
+                pieces = [(start, *axes.over([length])) for start, length in spans]
+                return [replace_axis(part, axis, new, start + place) for start, new, (place,) in pieces]
+    return []

@@ -1,0 +1,65 @@
+"""Where each run of loads waits for its use. A schedule asks, and the part's loops decide whether that can be."""
+
+from typing import assert_never
+
+from fx_fuser.ir.loop.nest import Nest, Reducing
+from fx_fuser.ir.loop.scalars import TRUE, Load, reachable
+from fx_fuser.schedule.schedule import Residence, Schedule, Tiling
+from fx_fuser.schedule.tile import Run, Tile
+
+_ASYNC_BYTES = 4  # the least that `cp.async` copies
+
+
+def residences(nest: Nest, schedule: Schedule, tile: Tile) -> dict[Run, Residence]:
+    """The runs that do not simply go to registers, each with where it waits."""
+    chosen = dict(schedule.residences)
+    flagged = [Residence.STAGED] * schedule.staged + [Residence.NEXT_ROW] * schedule.prefetch
+    found: dict[Run, Residence] = {}
+    for load in nest.part.find(Load) if chosen or flagged else ():
+        wishes = [chosen[load.buffer]] if load.buffer in chosen else flagged
+        wishes = [*wishes, Residence.NEXT_STEP] if Residence.RING in wishes else wishes
+        if granted := next((x for x in wishes if _is_possible(x, load, nest, schedule, tile)), None):
+            found.setdefault(tile.place[load][0], granted)
+    return {run: residence for run, residence in found.items() if residence is not Residence.REGISTERS}
+
+
+def rows_tiling(nest: Nest, schedule: Schedule) -> Tiling | None:
+    """The tiling whose loop goes from one row to the next, if there is one along which rows can be loaded ahead."""
+    kept = [tiling for tiling in schedule.tilings if not tiling.within(nest.row_axes)]
+    return kept[-1] if kept and kept[-1].loops and kept[-1].unroll == 1 else None
+
+
+def loops_along_rows(nest: Nest, schedule: Schedule) -> bool:
+    return any(tiling.loops and tiling.within(nest.row_axes) for tiling in schedule.tilings)
+
+
+def _is_possible(residence: Residence, load: Load, nest: Nest, schedule: Schedule, tile: Tile) -> bool:
+    run, _ = tile.place[load]
+    is_plain = run.operands == (TRUE,)
+    match residence:
+        case Residence.REGISTERS:
+            return True
+        case Residence.STAGED:
+            is_row = nest.part.covers(load) and load.depth == 0 and run.along is not None
+            return is_plain and is_row and nest.passes > 1 and loops_along_rows(nest, schedule)
+        case Residence.NEXT_ROW:
+            rows = rows_tiling(nest, schedule)
+            return is_plain and any(cursor.tiling is rows and cursor.slot in run.needs for cursor in tile.cursors)
+        case Residence.NEXT_STEP:
+            return _streams(load, nest, schedule, tile)
+        case Residence.RING:
+            is_wide = run.width * run.buffer.dtype.itemsize >= _ASYNC_BYTES
+            return is_wide and load.mask is TRUE and _streams(load, nest, schedule, tile)
+        case _:
+            assert_never(residence)
+
+
+def _streams(load: Load, nest: Nest, schedule: Schedule, tile: Tile) -> bool:
+    """Whether a load moves with the one loop along a row that is walked once, at an address known steps ahead."""
+    *others, last = schedule.tilings
+    is_one_loop = last.loops and last.within(nest.row_axes) and last.peel is None and not any(t.loops for t in others)
+    if not (is_one_loop and isinstance(nest.rows, Reducing) and len(nest.levels) == nest.passes == 1):
+        return False
+    slot = tile.cursors[-1].slot
+    inputs = (x for x in reachable(load.operands) if isinstance(x, Load))
+    return load.depth == 0 and slot in tile.needs[load] and not any(slot in tile.needs[x] for x in inputs)
