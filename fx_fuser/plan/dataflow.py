@@ -1,4 +1,4 @@
-"""The order that parts must keep."""
+"""The graph of which part must run before which, kept up to date while parts merge."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,7 +9,11 @@ from fx_fuser.ir.traversal import postorder
 
 
 class Dataflow:
-    """Parts in numbered slots. A part runs after those whose results it reads, and after any it is told to."""
+    """Parts in numbered slots, with the order that they must keep.
+
+    A part runs after those whose results it reads, and after any that `order` names. Parts are frozen, so the slot is
+    what stays the same when a merge replaces one.
+    """
 
     def __init__(self, parts: Iterable[Part]) -> None:
         self.parts: dict[int, Part] = {}
@@ -22,6 +26,7 @@ class Dataflow:
             self.add(part)
 
     def add(self, part: Part) -> int:
+        """Give the part a new slot, after the writers of what it reads or scatters into, and return the slot."""
         slot, self._next_slot = self._next_slot, self._next_slot + 1
         self.before[slot] = set()
         for buffer in part.reads + (part.writes if part.scatters else ()):
@@ -31,6 +36,7 @@ class Dataflow:
         return slot
 
     def put(self, slot: int, part: Part) -> None:
+        """Replace the part in a slot. The slot keeps its place in the order."""
         self._forget(slot)
         self.parts[slot] = part
         for buffer in part.reads:
@@ -60,7 +66,10 @@ class Dataflow:
         return set(postorder(slots, self.before.__getitem__))
 
     def waves(self) -> list[list[Part]]:
-        """The parts in rounds. Those of one round are independent."""
+        """The parts in rounds, each as early as it can run.
+
+        Those of one round are independent, so may share a launch.
+        """
         depth: dict[int, int] = {}
         rounds: dict[int, list[int]] = defaultdict(list)
         for slot in postorder(self.parts, self.before.__getitem__):

@@ -20,7 +20,7 @@ _Steps = Generator[_Request, Scalar, Scalar]
 
 @dataclass(frozen=True, slots=True)
 class Home:
-    """Where a tensor's elements lie."""
+    """The buffer and strides of a stored tensor. With strides (4, 1), the element (2, 3) lies at offset 11."""
 
     buffer: Buffer
     strides: Shape
@@ -30,7 +30,11 @@ class Home:
 
 
 class Inliner:
-    """Each rule is a generator that yields what it needs, so that a deep graph takes no deep recursion."""
+    """Writes a node's element as a graph of scalars, down to loads from the nodes that have a `Home`.
+
+    For `exp(x.t())`, where x has strides (4, 1), the element (i, j) is `exp(x[4*j + i])`: the view is now an address.
+    Each rule is a generator that yields the elements it needs, so that a deep graph takes no deep recursion.
+    """
 
     def __init__(self, homes: Mapping[Node, Home]) -> None:
         self._homes = homes
@@ -53,6 +57,7 @@ class Inliner:
         return _resolve(shape, coordinates, values, TRUE)
 
     def _run(self, steps: _Steps) -> Scalar:
+        """The result of a rule, found by answering its requests from an explicit stack. Each answer is remembered."""
         stack: list[tuple[_Request | None, _Steps]] = [(None, steps)]
         answer: Scalar | None = None
         while stack:
@@ -107,6 +112,10 @@ class Inliner:
         raise AssertionError(f"{type(node).__name__} must be stored")
 
     def _concat(self, node: nodes.Concat, index: Shape, mask: Scalar) -> _Steps:
+        """A choice among the pieces, each masked so that it loads nothing outside its own range.
+
+        With pieces of 3 and 5 elements, element i is `a[i] if i <= 2 else b[i - 3]`.
+        """
         place, axis = index[node.axis], node.axis
         end = node.shape[axis]
         value: Scalar | None = None
@@ -152,6 +161,7 @@ def _each(operands: Sequence[Node], index: Shape, mask: Scalar) -> Generator[_Re
 
 
 def _at(node: Node, index: Shape, formulas: Sequence[Index]) -> Shape:
+    """The node's index formulas, taken at `index`. The map (d1, d0 + 1) at (2, 5) gives (5, 3)."""
     values = dict(zip(axes_of(node.shape), index, strict=True))
     return tuple(ix.substitute(formula, values) for formula in formulas)
 
@@ -159,6 +169,10 @@ def _at(node: Node, index: Shape, formulas: Sequence[Index]) -> Shape:
 def _resolve(
     shape: Shape, coordinates: Sequence[Node], values: Sequence[Scalar], mask: Scalar
 ) -> tuple[Shape, list[Scalar]]:
+    """The index that a gather's or a scatter's coordinates give, and the range checks that it needs.
+
+    An iota or a constant that provably lies inside its axis stays a formula, and costs no check.
+    """
     index: list[Index] = []
     checks: list[Scalar] = []
     for extent, coordinate, value in zip(shape, coordinates, values, strict=True):

@@ -48,6 +48,7 @@ class Seed:
                 self._copy(node, home)
 
     def _home_of(self, number: int, output: nodes.Output) -> Home:
+        """Where an output is written. For a mutated input that is a temporary, and its write-back is added."""
         node = output.value
         if output.into is None:
             return Home(Buffer("out", number, node.dtype, span(node.shape, output.strides), True), output.strides)
@@ -63,6 +64,7 @@ class Seed:
         return Home(Buffer("tmp", next(self._temporaries), node.dtype, span(node.shape, strides), True), strides)
 
     def _compute(self, node: Node, home: Home | None) -> Home:
+        """Add the parts that store a node, in `home` or else in a new temporary, and return where it lies."""
         if isinstance(node, nodes.Scatter):
             return self._scatter(node, home or self._temporary(node, contiguous_strides(node.shape)))
         if isinstance(node, nodes.Concat) and len(node.operands) > WIDE_CONCAT:
@@ -96,6 +98,10 @@ class Seed:
         return build.reduce(node.reducer, partial, [place for place, axis in enumerate(left) if axis in node.axes])
 
     def _strides_like_sources(self, shape: Shape, index: Shape, axes: Sequence[Symbol], value: Scalar) -> Shape:
+        """Dense strides in the order in which the value's loads lie, so that storing it needs no transpose.
+
+        A temporary [2, 3] that is computed from a tensor with strides (1, 2) gets the strides (1, 2).
+        """
         loads = [scalar for scalar in sc.reachable([value]) if isinstance(scalar, sc.Load)]
         rank = {axis.expr: place for place, axis in enumerate(memory_order(axes, loads, self._facts))}
         return dense_strides(shape, sorted(range(len(shape)), key=lambda axis: rank.get(index[axis], -1)))  # type: ignore[arg-type]
@@ -107,6 +113,7 @@ class Seed:
             self._add(axes, sc.store(home.buffer, start + home.offset(index), inliner.value(node, index)), inliner)
 
     def _pieces(self, node: nodes.Concat, home: Home) -> Home:
+        """Store a concat with one part for each piece, so that no kernel branches among many pieces."""
         start: ix.Index = 0
         for piece in node.operands:
             self._copy(piece, home, start * home.strides[node.axis])
@@ -114,6 +121,7 @@ class Seed:
         return home
 
     def _scatter(self, node: nodes.Scatter, home: Home) -> Home:
+        """Store a scatter with two parts: a copy of the base, and then the updates over it."""
         base, updates, *coordinates = node.operands
         self._copy(base, home)
         if 0 not in updates.shape:

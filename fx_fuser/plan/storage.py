@@ -25,19 +25,19 @@ from fx_fuser.ir.tensor.nodes import (
 
 SMALL_REDUCTION = 16  # up to this many elements are reduced in straight-line code
 WIDE_CONCAT = 8  # past this many pieces, each piece is written on its own
-_MAX_DEPTH = 160  # compile time grows faster than a kernel's length
-_MAX_SOURCES = 48
-_MAX_INDICES = 5  # a chain of shifts doubles the indices at each link
-_MAX_COPIES = 64
+_MAX_DEPTH = 160  # nodes in a chain: compile time grows faster than a kernel's length
+_MAX_SOURCES = 48  # tensors that one value reads
+_MAX_INDICES = 5  # at which one consumer takes a value: a chain of shifts doubles them at each link
+_MAX_COPIES = 64  # of a value's code in one consumer
 _LEAST_STAGE = 128  # elements for each partial result, which makes its traffic negligible
 _MAX_REPETITION = 4 * MAX_REPETITION
 _COSTLY = 12  # instructions
-_LAUNCH_INSTRUCTIONS = 1 << 28  # about what the card executes in the time of a few launches
+_LAUNCH_INSTRUCTIONS = 1 << 28  # about what the GPU executes in the time of a few launches
 
 
 @dataclass(frozen=True, slots=True)
 class _Cone:
-    """What computing a value from memory takes."""
+    """What it takes to compute a value from memory: the tensors read, the instructions and the longest chain."""
 
     sources: frozenset[Node]
     cost: int
@@ -56,6 +56,7 @@ class _Use:
 
 
 def reduced_count(node: Reduce) -> ix.Index:
+    """How many elements go into each result: 12 for axes (0, 2) of the shape [3, 5, 4]."""
     return ix.product(node.operands[0].shape[axis] for axis in node.axes)
 
 
@@ -81,7 +82,8 @@ def stored_nodes(fusion: Fusion, facts: Facts) -> set[Node]:
 def first_stages(fusion: Fusion, facts: Facts) -> dict[Node, tuple[int, ...]]:
     """The reductions to take in two stages, each with the axes of its first.
 
-    Those are the axes of another reduction of the same shape, which the first stage can then share a pass with.
+    Those are the axes of another reduction of the same shape, whose reads the first stage can then share. Beside
+    `x.sum(1)`, `x.sum((0, 1))` becomes `x.sum(1).sum(0)`.
     """
     reductions = [node for node in fusion.nodes if isinstance(node, Reduce)]
     long: dict[ix.Shape, dict[tuple[int, ...], None]] = defaultdict(dict)
@@ -98,10 +100,12 @@ def first_stages(fusion: Fusion, facts: Facts) -> dict[Node, tuple[int, ...]]:
 
 
 def _is_free(node: Node) -> bool:
+    """Whether a node takes no arithmetic on data, so that storing it could save nothing."""
     return isinstance(node, Input | Constant | Iota | Reindex)
 
 
 def _needs_own_loop(node: Node) -> bool:
+    """Whether a node cannot be inlined into its consumer as straight-line code."""
     if isinstance(node, Reduce):
         count = reduced_count(node)
         return not isinstance(count, int) or count > SMALL_REDUCTION
@@ -109,7 +113,7 @@ def _needs_own_loop(node: Node) -> bool:
 
 
 def _measure_cones(fusion: Fusion, stored: set[Node]) -> dict[Node, _Cone]:
-    """Also stores a value where its cone has outgrown one kernel."""
+    """The cone of each node. A value whose cone has outgrown one kernel is added to `stored` on the way."""
     cones: dict[Node, _Cone] = {}
 
     def seen_from_above(operand: Node) -> _Cone:
@@ -130,6 +134,7 @@ def _measure_cones(fusion: Fusion, stored: set[Node]) -> dict[Node, _Cone]:
 
 
 def _through(node: Node, use: _Use, routes: dict[tuple[int, Node], int], facts: Facts) -> _Use:
+    """The use of `node`, as its operands see it. A broadcast from [8] to [8, 100] makes `repeats` 100 times larger."""
     if isinstance(node, Reindex | Concat):
         route = routes.setdefault((use.route, node), len(routes) + 1)
         spread = _count(node, facts) / max(1, _count(node.operands[0], facts)) if isinstance(node, Reindex) else 1
@@ -140,6 +145,7 @@ def _through(node: Node, use: _Use, routes: dict[tuple[int, Node], int], facts: 
 
 
 def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, facts: Facts) -> bool:
+    """Whether writing a value once and loading it beats computing it again for each of its uses."""
     indices = Counter(use.root for use in uses)
     copies = Counter[Node]()
     for use in uses:

@@ -21,10 +21,10 @@ from fx_fuser.passes.graph.aliases import COPY, aliases, base_of, is_alias, is_u
 
 aten = torch.ops.aten
 
-_LOOKAHEAD = 4  # calls to ATen
+_LOOKAHEAD = 4  # a result is due once it is within this many calls to ATen
 _SMALL_BYTES = 8 << 20  # a result that may be made a little early to save a launch
 _TINY_BYTES = 64 << 10  # one that may be made as early as can be
-_RELIEF = 4  # a sum of three gradients is worth waiting for
+_RELIEF = 4  # work is not put off once it holds this many times its results' bytes, so a sum of three still waits
 _MAX_OPS = 600  # in a segment, which keeps the planning of a graph linear
 _MAX_RECOMPUTED_OPS = 16
 _CREATIONS = {aten.full, aten.full_like, aten.zeros, aten.ones, aten.new_zeros, aten.new_ones, aten.new_full}
@@ -33,6 +33,8 @@ _FREE = _CREATIONS | {aten.arange, aten.scalar_tensor, aten.zeros_like, aten.one
 
 @dataclass(frozen=True, slots=True)
 class Segment:
+    """The nodes that become one call, and those of them whose values it returns."""
+
     nodes: tuple[fx.Node, ...]  # in the graph's order
     outputs: tuple[fx.Node, ...]
 
@@ -46,6 +48,7 @@ def partition(graph: fx.Graph, is_fusible: Callable[[fx.Node], bool]) -> list[fx
 
 
 def _count(node: fx.Node) -> int:
+    """About how many elements the node's largest result has."""
     value = node.meta.get("val")
     tensors = value if isinstance(value, list | tuple) else [value]
     return max((math.prod(map(hint, x.shape)) for x in tensors if isinstance(x, torch.Tensor)), default=0)
@@ -61,6 +64,8 @@ def _device(node: fx.Node) -> torch.device:
 
 
 class _Partitioner:
+    """One walk over a graph, which makes a segment whenever a node that stays on ATen needs fusible work."""
+
     def __init__(self, graph: fx.Graph, is_fusible: Callable[[fx.Node], bool]) -> None:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.place = {node: number for number, node in enumerate(self.nodes)}
@@ -123,7 +128,7 @@ class _Partitioner:
             heapq.heappush(self.alive, (last_use, self.place[node]))
 
     def _relief(self, caller: fx.Node) -> list[fx.Node]:
-        """The work that was put off, if it keeps far more memory alive than its results take.
+        """The results to make now because putting them off keeps far more memory alive than they take.
 
         A loss that is computed chunk by chunk would otherwise hold every chunk's logits until the end.
         """
@@ -167,11 +172,12 @@ class _Partitioner:
         return all(is_returned) and source not in self.fusible and _bytes(source) <= _bytes(node)
 
     def _needs(self, node: fx.Node) -> list[fx.Node]:
-        """Its operands, and the readers of what it overwrites that are yet to run."""
+        """What must run before a node: its operands, and the remaining readers of what it overwrites."""
         readers_left = (reader for reader in self.waits_for.get(node, ()) if reader not in self.computed)
         return [*node.all_input_nodes, *readers_left]
 
     def _unmade_base(self, node: fx.Node) -> fx.Node | None:
+        """The fusible node that this one is, or is a view of, if that is not in memory yet."""
         while node in self.fusible and is_alias(node):
             node = node.all_input_nodes[0]
         return node if node in self.fusible and node not in self.available else None
@@ -187,6 +193,7 @@ class _Partitioner:
         return sorted({*cone, *(user for user in unpacked if user in self.fusible)}, key=self.place.__getitem__)
 
     def _riders(self, due: list[fx.Node], wanted: list[fx.Node], caller: fx.Node) -> Iterator[fx.Node]:
+        """The due results to make along with the `wanted` ones: those that are late, are small or share their reads."""
         touched = {x for node in self._cone(wanted) for x in (node, *node.all_input_nodes)}
         for result in due:
             if self.ready[result] >= self.place[caller]:
@@ -199,6 +206,7 @@ class _Partitioner:
                     yield result
 
     def _segments(self, targets: list[fx.Node]) -> Iterator[Segment]:
+        """The segments that make the targets: one for each device, cut every `_MAX_OPS` ops."""
         for device in dict.fromkeys(map(_device, targets)):
             wanted = {target for target in targets if _device(target) == device}
             chunks: list[list[fx.Node]] = [[]]

@@ -39,6 +39,7 @@ class IllFormed(FuserError):
 
 
 def require(condition: bool, message: str) -> None:
+    """Raise `IllFormed` with this message unless the condition holds."""
     if not condition:
         raise IllFormed(message)
 
@@ -53,7 +54,10 @@ def scalar_input(position: int, dtype: torch.dtype) -> Input:
 
 
 def normal_strides(shape: Sequence[Index], strides: Sequence[Index]) -> Shape:
-    """Forget the strides that no address depends on."""
+    """The strides with 0 for each axis of one element, so that equal layouts compare equal.
+
+    No address depends on such a stride. The shape [3, 1, 4] with strides (4, 4, 1) gives (4, 0, 1).
+    """
     return tuple(0 if extent == 1 else stride for extent, stride in zip(shape, strides, strict=True))
 
 
@@ -70,6 +74,7 @@ def iota(shape: Sequence[Index], value: Callable[[Shape], Index]) -> Node:
 
 
 def apply(name: str, *operands: Node) -> Node:
+    """The op of this name in `ops.OPS`, on operands of one shape and one dtype."""
     op, first = OPS[name], operands[0]
     require(len(operands) == op.arity, f"{name} takes {op.arity} operands, not {len(operands)}")
     _require_alike(name, operands)
@@ -78,6 +83,7 @@ def apply(name: str, *operands: Node) -> Node:
 
 
 def cast(x: Node, dtype: torch.dtype) -> Node:
+    """`x` converted to `dtype`. A cast of a constant, or of a value that was only widened, is folded."""
     if x.dtype == dtype:
         return x
     if isinstance(x, Constant) and (dtype.is_floating_point or not x.dtype.is_floating_point):
@@ -104,7 +110,11 @@ def where(condition: Node, a: Node, b: Node) -> Node:
 
 
 def reindex(x: Node, shape: Sequence[Index], index_map: IndexMap) -> Node:
-    """The tensor that holds `x[index_map(index)]` at each index. The map must stay inside `x`."""
+    """The tensor that holds `x[index_map(index)]` at each index. The map must stay inside `x`.
+
+    A [2, 3] tensor is transposed by `reindex(x, [3, 2], lambda i: (i[1], i[0]))`. The map of a view is composed with
+    this one, so doing that twice gives `x` itself.
+    """
     shape = tuple(shape)
     index = tuple(index_map(_own_index(shape)))
     require(len(index) == len(x.shape), f"an index of rank {len(index)} into a tensor of rank {len(x.shape)}")
@@ -124,13 +134,17 @@ def reindex(x: Node, shape: Sequence[Index], index_map: IndexMap) -> Node:
 
 
 def repetition(x: Node) -> float:
-    """How many times a node's formulas name each axis that they use, on average."""
+    """How many times a node's formulas name each axis that they use, on average: 2 for (d0 // 4, d0 % 4).
+
+    Composing two maps multiplies their repetitions, so this bounds how long an index can grow.
+    """
     formulas = x.index if isinstance(x, Reindex) else (x.value,) if isinstance(x, Iota) else ()
     axes = {symbol for formula in formulas for symbol in ix.symbols(formula) if not ix.is_size(symbol.expr)}
     return sum(map(ix.mentions, formulas)) / len(axes) if axes else 1
 
 
 def concat(pieces: Sequence[Node], axis: int) -> Node:
+    """The pieces end to end along `axis`, without the empty ones."""
     first = pieces[0]
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for piece in pieces:
@@ -150,6 +164,7 @@ def gather(x: Node, coordinates: Sequence[Node]) -> Node:
 
 
 def scatter(base: Node, updates: Node, coordinates: Sequence[Node], reducer: Reducer | None = None) -> Node:
+    """A copy of `base` with `updates` put at `coordinates`, or with a reducer, combined with what is there."""
     _require_coordinates("scatter", base, coordinates, updates.shape)
     require(base.dtype == updates.dtype, f"scatter got {dtype_name(base.dtype)} and {dtype_name(updates.dtype)}")
     require(reducer is None or reducer.combine is not None, f"scatter cannot combine by {reducer}")
@@ -169,6 +184,7 @@ def scan(reducer: Reducer, x: Node, axis: int, member: str = "value") -> Node:
 
 
 def _own_index(shape: Sequence[Index]) -> Shape:
+    """The index map that changes nothing: (d0, 0, d2) for the shape [3, 1, 4]."""
     return tuple(0 if axis.stop == 1 else axis.expr for axis in axes_of(tuple(shape)))
 
 

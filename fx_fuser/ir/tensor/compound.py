@@ -53,6 +53,7 @@ def mean(x: Value, axes: Sequence[int]) -> Value:
 
 
 def var_mean(x: Value, axes: Sequence[int], correction: int | float) -> tuple[Value, Value]:
+    """The variance and the mean, from one Welford reduction, so that a large mean cancels nothing."""
     n = count(x, axes)
     freedom = max(n - correction, 0) if isinstance(n, int) else apply("maximum", lift(n, x.dtype) - correction, 0)
     average = x.reduce(WELFORD, axes, "mean") if n != 0 else mean(x, axes)
@@ -60,12 +61,12 @@ def var_mean(x: Value, axes: Sequence[int], correction: int | float) -> tuple[Va
 
 
 def exp(x: Value, exact: bool) -> Value:
-    """The exponential inside a compound op."""
+    """The exponential inside a compound op: the GPU's fast one, unless `exact` or in float64."""
     return apply("exp" if exact or x.dtype == torch.float64 else "fast_exp", x)
 
 
 def divide(x: Value, norm: Value, exact: bool) -> Value:
-    """The division of a row by its norm inside a compound op."""
+    """`x / norm` inside a compound op. Unless `exact` or in float64, a row shares one reciprocal."""
     return x / norm if exact or x.dtype == torch.float64 else x * apply("reciprocal", norm)
 
 
@@ -80,7 +81,11 @@ def log_softmax(x: Value, axis: int, exact: bool) -> Value:
 
 
 def scan(reducer: Reducer, x: Value, axis: int) -> Value:
-    """A scan takes one block for each row, so a few long rows are cut into chunks that are joined up afterwards."""
+    """The reducer's result for every prefix along `axis`.
+
+    A kernel scans a row in one block, so a few long rows would leave most SMs idle. They are cut into chunks: a row of
+    65,536 is scanned as 32 rows of 2,048, and each then takes in the total of those before it.
+    """
     length, rows = x.shape[axis], ix.product(x.shape[:axis] + x.shape[axis + 1 :])
     if not (isinstance(length, int) and isinstance(rows, int)) or length < max(_LONG_SCAN, _SCAN_SHAPE * rows):
         return Value(build.scan(reducer, x.node, axis))

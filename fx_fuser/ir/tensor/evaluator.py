@@ -1,4 +1,8 @@
-"""Runs a fusion with ATen, one node at a time. It is slow and plain, and the oracle for every later stage."""
+"""Runs a fusion with ATen, one node at a time.
+
+It is plain so that it can be the oracle for every later stage. It is also what a segment falls back on when its kernels
+cannot be built, and is slow there: each view becomes a gather through int64 indices of its full size.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -148,7 +152,7 @@ def _tabulate(index: Shape, shape: Shape, sizes: Sizes, device: torch.device) ->
 
 
 def _positions(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
-    """Row-major positions in `x`."""
+    """The row-major position in `x` of each coordinate: 11 for (2, 3) in a [5, 4] tensor. Raises if one is outside."""
     positions = torch.zeros((), dtype=torch.int64, device=x.device)
     for axis, (coordinate, extent) in enumerate(zip(coordinates, x.shape, strict=True)):
         wide = coordinate.long()

@@ -19,7 +19,7 @@ from fx_fuser.ir.traversal import postorder
 
 
 def axes_of(shape: Shape) -> tuple[Symbol, ...]:
-    """The symbols in which a node of this shape writes its index maps."""
+    """The symbols in which a node of this shape writes its index maps: d0 < 3 and d1 < 4 for the shape [3, 4]."""
     return tuple(axis_symbol(f"d{axis}", extent) for axis, extent in enumerate(shape))
 
 
@@ -49,7 +49,7 @@ class Constant(_Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Iota(_Node):
-    """An integer that is a function of the element's index, and of sizes."""
+    """An integer that is a function of the element's index and of sizes. `arange(5, 11, 2)` is `2*d0 + 5`."""
 
     value: Index
 
@@ -75,7 +75,11 @@ class Where(_Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reindex(_Node):
-    """Every view. An element is the operand's element at `index`; a broadcast is an axis that `index` ignores."""
+    """A view of any kind: each element is the operand's element at `index`.
+
+    A transpose has the index (d1, d0), and `x[1::2]` has (2*d0 + 1,). A broadcast is an axis that `index` ignores: [8]
+    expanded to [3, 8] has (d1,). Maps compose, so a chain of views is one node.
+    """
 
     index: Shape
 

@@ -25,6 +25,8 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Value, Term], Val
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """A node with Python's operators and PyTorch's views, in which conversion rules write their formulas."""
+
     node: Node
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
@@ -68,7 +70,10 @@ class Value:
         return Value(build.reindex(self.node, shape, index_map))
 
     def expand(self, shape: Sequence[Index]) -> Value:
-        """Broadcast. The caller vouches for symbolic sizes, which can agree in ways that the algebra cannot see."""
+        """This value broadcast to `shape`.
+
+        The caller vouches for symbolic sizes, which can agree in ways that the algebra cannot see.
+        """
         if self.shape == tuple(shape):
             return self
         added = len(shape) - self.rank
@@ -77,7 +82,7 @@ class Value:
         return self.reindex(shape, lambda index: index[added:])
 
     def place(self, rank: int, axes: Sequence[int]) -> Value:
-        """Make this value's axes the given `axes` of a higher rank. The others have one element."""
+        """This value with its axes at the given `axes` of a higher rank: `place(3, [1])` makes [8] into [1, 8, 1]."""
         extents = dict(zip(axes, self.shape, strict=True))
         return self.reindex([extents.get(axis, 1) for axis in range(rank)], lambda index: [index[a] for a in axes])
 
@@ -100,7 +105,7 @@ class Value:
         return Value(views.pad(self.node, axis, before, after, value))
 
     def reduce(self, reducer: Reducer, axes: Sequence[int], member: str = "value") -> Value:
-        """Reduce, and leave one element along each of `axes`, so that the result broadcasts against this value."""
+        """A reducer's result over `axes`, each left with one element so that it broadcasts against this value."""
         kept = [axis for axis in range(self.rank) if axis not in axes]
         if axes:
             return Value(build.reduce(reducer, self.node, axes, member)).place(self.rank, kept)
@@ -109,6 +114,7 @@ class Value:
 
 
 def lift(x: Term, dtype: torch.dtype) -> Value:
+    """A number, a size or a value, as a `Value` of this dtype."""
     if isinstance(x, Value):
         return x.to(dtype)
     return iota((), lambda _: x).to(dtype) if isinstance(x, Expr) else Value(build.constant(x, dtype))
@@ -119,11 +125,12 @@ def iota(shape: Sequence[Index], value: Callable[[Shape], Index]) -> Value:
 
 
 def positions(shape: Sequence[Index], axis: int) -> Value:
-    """Each element's own position along `axis`."""
+    """Each element's own position along `axis`: [[0, 1, 2], [0, 1, 2]] for the shape [2, 3] and axis 1."""
     return iota(shape, lambda index: index[axis])
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    """The shape that these broadcast to: [4, 3] for [4, 1] and [3]. A constant size is preferred to a symbolic one."""
     rank = max(map(len, shapes))
     result: list[Index] = [1] * rank
     for shape in shapes:

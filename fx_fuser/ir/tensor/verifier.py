@@ -87,7 +87,7 @@ def _type_name(dtype: torch.dtype, shape: Shape) -> str:
 
 
 def _inferred_type(node: Node) -> tuple[torch.dtype, Shape]:
-    """The typing rules live in `build`, so most nodes are simply built again."""
+    """The dtype and shape that a node's operands imply. The rules live in `build`, so most nodes are built again."""
     match node, node.operands:
         case Input(position=position, strides=strides), ():
             if strides is None:
@@ -126,7 +126,10 @@ def _inferred_type(node: Node) -> tuple[torch.dtype, Shape]:
 
 
 def _check_range(node: Reindex) -> None:
-    """Try the corners at which each linear map is least and greatest. `bounds` would not do: it need not be tight."""
+    """Refuse an index map that provably leaves its operand, as `d0 + 2` with d0 < 4 leaves an axis of 5.
+
+    It tries the corners at which a linear map is least and greatest. `bounds` would not do: it need not be tight.
+    """
     if any(ix.at_most(size, 0) for size in node.shape):
         return
     axes = axes_of(node.shape)

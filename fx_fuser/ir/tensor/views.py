@@ -30,7 +30,10 @@ def expand(x: Node, shape: Sequence[Index]) -> Node:
 
 
 def reshape(x: Node, shape: Sequence[Index]) -> Node:
-    """The caller vouches for symbolic sizes: their products can agree in ways that the algebra cannot see."""
+    """The same elements in row-major order, in another shape. From [3, 4] to [12], the map is (d0 // 4, d0 % 4).
+
+    The caller vouches for symbolic sizes: their products can agree in ways that the algebra cannot see.
+    """
     shape = tuple(shape)
     gap = ix.product(shape) - ix.product(x.shape)
     require(gap == 0 or not isinstance(gap, int), f"cannot reshape {list(x.shape)} to {list(shape)}")
@@ -45,6 +48,7 @@ def reshape(x: Node, shape: Sequence[Index]) -> Node:
 
 
 def narrow(x: Node, axis: int, start: Index, length: Index, step: Index = 1) -> Node:
+    """`length` elements along an axis, from `start` and `step` apart: 1, 3 and 5 for start 1, length 3 and step 2."""
     shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
     return reindex(x, shape, lambda i: (*i[:axis], start + step * i[axis], *i[axis + 1 :]))
 
@@ -67,7 +71,11 @@ def pad(x: Node, axis: int, before: Index, after: Index, value: bool | int | flo
 
 
 def _equal_groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
-    """Runs of axes that hold as many elements before a reshape as after it. No index crosses from one to another."""
+    """The runs of axes that hold as many elements before a reshape as after it.
+
+    No index crosses from one run to another, which keeps the maps short. From [2, 3, 4] to [6, 2, 2], they are [2, 3]
+    with [6], and [4] with [2, 2].
+    """
     i = j = 0
     while True:
         ends = (
