@@ -3,7 +3,7 @@
 Whole private subsystems, such as AOTAutograd or the CUDA graph trees, each have a module of their own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import fx
 from torch._decomp import get_decompositions
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
@@ -30,6 +30,12 @@ COMPILED_CALL = "_op"  # the attribute of an OpOverload that calls it with no Py
 reinterpret_tensor = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]  # a view, undispatched
 dropout_with_generator = torch._fused_dropout
 spin_gpu = torch.cuda._sleep  # for so many cycles
+
+
+def without_data(values: Iterable[Any]) -> list[Any]:
+    """The values, with a fake tensor of the same layout and device for each tensor."""
+    mode = FakeTensorMode()
+    return [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in values]
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:

@@ -29,12 +29,9 @@ def verified(call: Runner, fusion: Fusion, device: torch.device) -> Runner:
         expected = evaluate(fusion, [x.clone() if place in written else x for place, x in enumerate(arguments)], device)
         results = call(*arguments)
         for number, (result, reference) in enumerate(zip(results, expected, strict=True)):
-            wrong = _differences(result, reference, _TOLERANCE[narrowest])
-            if wrong.any():
-                index = tuple(wrong.nonzero()[0].tolist())
+            if difference := differences(result, reference, narrowest):
                 raise VerificationError(
-                    f"a segment's output {number} differs from ATen in {wrong.sum()} of {wrong.numel()} elements: "
-                    f"at {list(index)} it is {result[index].item()}, not {reference[index].item()}. "
+                    f"a segment's output {number} differs from ATen {difference}. "
                     f"A reproducer is saved in {save_reproducer(fusion, bind_sizes(fusion, arguments))}"
                 )
         return results
@@ -42,7 +39,20 @@ def verified(call: Runner, fusion: Fusion, device: torch.device) -> Runner:
     return checked
 
 
-def _differences(result: torch.Tensor, reference: torch.Tensor, tolerance: float) -> torch.Tensor:
+def differences(result: torch.Tensor, reference: torch.Tensor, float_bytes: int | None = None) -> str | None:
+    """Where two tensors of one shape disagree by more than floats of this size explain, in words."""
+    if result.is_complex() or reference.is_complex():
+        float_bytes = result.real.itemsize
+        result, reference = (torch.view_as_real(x.to(torch.complex128).resolve_conj()) for x in (result, reference))
+    wrong = _wrong(result, reference, _TOLERANCE[float_bytes or result.itemsize])
+    if not wrong.any():
+        return None
+    index = tuple(wrong.nonzero()[0].tolist())
+    first = f"at {list(index)} it is {result[index].item()}, not {reference[index].item()}"
+    return f"in {wrong.sum()} of {wrong.numel()} elements: {first}"
+
+
+def _wrong(result: torch.Tensor, reference: torch.Tensor, tolerance: float) -> torch.Tensor:
     if not result.is_floating_point():
         return result != reference
     result, reference = result.double(), reference.double()

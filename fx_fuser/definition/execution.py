@@ -17,6 +17,7 @@ from fx_fuser.ir.tensor.nodes import Fusion
 from fx_fuser.options import Options, is_emulating
 from fx_fuser.runtime.arguments import ArgumentError, argument_count, is_lazy, resolved
 from fx_fuser.runtime.overlap import overlap_check
+from fx_fuser.toolchain import declines_rocm
 
 Segments = dict[tuple[Fusion, torch.device], CompiledSegment]
 Results = Sequence[torch.Tensor]
@@ -39,13 +40,19 @@ def device_for(arguments: Sequence[Any], requested: torch.device | str | int | N
 class Executable:
     """A definition for arguments of one set of shapes, strides and dtypes. Equal fusions share their `segments`."""
 
-    def __init__(self, trace: Trace, device: torch.device, segments: Segments, choose: Chooser) -> None:
+    def __init__(
+        self, trace: Trace, device: torch.device, segments: Segments, choose: Chooser, options: Options | None = None
+    ) -> None:
         self._returned = trace.finish()
         self.trace, self._device = trace, device
+        self._on_aten = _runs_on_aten(device)
+        home = torch.device("cpu") if self._on_aten else device  # its kernels can still be looked at
         self._segments: dict[Fusion, CompiledSegment] = {}
         for fusion in (step.fusion for step in trace.steps if isinstance(step, Fused)):
             if (fusion, device) not in segments:
-                segments[fusion, device] = CompiledSegment(fusion, device, Options(), trace.labels, True, choose)
+                segments[fusion, device] = CompiledSegment(
+                    fusion, home, options or Options(), trace.labels, True, choose
+                )
             self._segments[fusion] = segments[fusion, device]
 
         # A result is dropped after the last step that reads it.
@@ -88,8 +95,9 @@ class Executable:
     def _runner(self, step: Fused | LibraryCall) -> Callable[[list[Any]], Results]:
         if isinstance(step, LibraryCall):
             return partial(self._call_library, step.function, [self._concrete(x) for x in step.operands])
-        if self._device.type == "cpu" and not is_emulating():
-            _notice_no_gpu()
+        if self._on_aten:
+            if not declines_rocm():
+                _notice_no_gpu()
             return partial(evaluate, step.fusion, device=self._device)
         segment, count = self._segments[step.fusion], argument_count(step.fusion)
         return lambda slots: segment.run(*slots[:count])
@@ -116,6 +124,10 @@ def _reads(step: Fused | LibraryCall) -> list[int]:
     if isinstance(step, Fused):
         return [node.position for node in step.fusion.inputs] + [position for _, position in step.fusion.sizes]
     return [operand.slot for operand in step.operands if isinstance(operand, Read)]
+
+
+def _runs_on_aten(device: torch.device) -> bool:
+    return not (device.type == "cpu" and is_emulating()) and (declines_rocm() or device.type == "cpu")
 
 
 @cache

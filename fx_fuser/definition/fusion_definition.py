@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -13,19 +13,24 @@ import torch
 
 from fx_fuser.codegen.assemble import Launch
 from fx_fuser.codegen.kernel import prelude
-from fx_fuser.definition.errors import DefinitionError, missing
-from fx_fuser.definition.execution import Executable, Segments, device_for
+from fx_fuser.compat.internals import without_data
+from fx_fuser.compile.check_results import differences
+from fx_fuser.definition.cache import Compiled
+from fx_fuser.definition.errors import DefinitionError, NothingDefined, SignatureError, ValidationError, missing
+from fx_fuser.definition.execution import Executable, device_for
 from fx_fuser.definition.handles import Handle, Recorder, Scalar, Tensor, Vector
 from fx_fuser.definition.layouts import describe_layout
 from fx_fuser.definition.loops import Scheduler, by_hand
 from fx_fuser.definition.ops import OPERATIONS
+from fx_fuser.definition.ops.operands import WrongKind
 from fx_fuser.definition.sizes import Sizes
 from fx_fuser.definition.statements import Statement, trace_for
-from fx_fuser.definition.trace import Fused, Host, Trace
+from fx_fuser.definition.trace import Fused, Host, Trace, Unsigned
 from fx_fuser.ir.tensor.build import IllFormed, represent
+from fx_fuser.ir.tensor.complex import Complex
 from fx_fuser.ir.tensor.printer import format_fusion
 from fx_fuser.ir.tensor.value import Value
-from fx_fuser.options import is_emulating
+from fx_fuser.options import Options, is_emulating
 from fx_fuser.runtime.arguments import ArgumentError
 from fx_fuser.schedule import default_schedule
 from fx_fuser.schedule.schedule import Schedule
@@ -36,6 +41,9 @@ from fx_fuser.target import VECTOR_BYTES
 Device = torch.device | str | int | None
 
 _REMEMBERED = 4096  # sets of input shapes
+# They tune nvFuser's own compiler, or choose between schedules that it keeps.
+_IGNORED_SWITCHES = ("override_user_schedule", "_enable_options", "_disable_options")
+_PLAIN_TYPES: tuple[type, ...] = (int, float, complex, str)
 _SOME_SIZE = 1024  # stands for -1 where kernels are wanted before any call
 
 
@@ -62,13 +70,13 @@ class FusionDefinition:
 
     def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
         self.ops, self.ir = Namespace(self._record, "ops"), Namespace(self._record, "ir")
-        self.fusion = FusionView(self)
+        self.fusion = self._fusion = FusionView(self)  # users of nvFuser's `LRUCache` delete the second name
+        self.fec = Compiled()
+        self.fake_inputs: list[Any] | None = None  # those of the last call with `save_repro_inputs`
         self._statements: list[Statement] = []
         self._draft = Trace(Sizes())
         self._values: list[Any] = []
         self._is_open = self._is_complete = self._takes_vectors = False
-        self._executables: dict[Hashable, Executable] = {}
-        self._segments: Segments = {}
         self._last: Executable | None = None
         self._failure: BaseException | None = None
 
@@ -88,7 +96,7 @@ class FusionDefinition:
         return definition_text(map(str, self._statements)) + "\n"
 
     def definition(self) -> None:
-        raise DefinitionError("nothing is defined; use `with FusionDefinition() as fd`, or override `definition`")
+        raise NothingDefined("nothing is defined; use `with FusionDefinition() as fd`, or override `definition`")
 
     def define_tensor(self, *arguments: Any, **keywords: Any) -> Tensor:
         """Takes `(shape, contiguity, dtype, is_cpu, stride_order)`, `(sizes, strides, ...)`, or a rank."""
@@ -120,9 +128,7 @@ class FusionDefinition:
         is_cpu = tensor.is_cpu and tensor.dim() == 0 and torch.cuda.is_available() and not is_emulating()
         return self._define_strided(tensor.shape, tensor.stride(), DataType(tensor.dtype), static_sizes, is_cpu)
 
-    def define_scalar(
-        self, value: bool | int | float | DataType | None = None, dtype: DataType | None = None
-    ) -> Scalar:
+    def define_scalar(self, value: complex | DataType | None = None, dtype: DataType | None = None) -> Scalar:
         """A constant or, with no value, an argument."""
         if isinstance(value, DataType):
             value, dtype = None, value
@@ -153,7 +159,8 @@ class FusionDefinition:
         try:
             results = statement.run(self._draft, self._values)
         except IllFormed as error:
-            raise DefinitionError(f"fd.{path}: {error}") from None
+            kind = SignatureError if isinstance(error, WrongKind) else DefinitionError
+            raise kind(f"fd.{path}: {error}") from None
         first = len(self._values) - len(results)
         handles = tuple(self._handle(index, value) for index, value in enumerate(results, first))
         self._statements.append(replace(statement, results=handles))
@@ -170,26 +177,61 @@ class FusionDefinition:
                 return [self._plain(path, item) for item in x]
             case np.generic():
                 return self._plain(path, x.item())
-            case int() | float() | str():
-                return next(kind(x) for kind in (int, float, str) if isinstance(x, kind))
-        raise DefinitionError(f"fd.{path}: a definition cannot hold a {type(x).__module__}.{type(x).__name__}")
+            case int() | float() | complex() | str():
+                return next(kind(x) for kind in _PLAIN_TYPES if isinstance(x, kind))
+        raise SignatureError(f"fd.{path}: a definition cannot hold a {type(x).__module__}.{type(x).__name__}")
 
-    def _handle(self, index: int, value: Value | list[Host]) -> Handle:
+    def _handle(self, index: int, value: Value | Complex | list[Host]) -> Handle:
         if isinstance(value, list):
             return Vector(self._record, index, len(value))
-        return (Scalar if isinstance(value, Host) else Tensor)(self._record, index, DataType(value.dtype), value.rank)
+        part, dtype = (
+            (value.real, value.part_dtype.to_complex()) if isinstance(value, Complex) else (value, value.dtype)
+        )
+        named = DataType.UInt64 if isinstance(value, Unsigned) else DataType(dtype)
+        return (Scalar if isinstance(part, Host) else Tensor)(self._record, index, named, len(value.shape))
 
     def execute(
         self, inputs: Iterable[Any], *, device: Device = None, schedule: Scheduler | None = None, **switches: object
     ) -> list[torch.Tensor]:
         """`schedule` is called with the `Loops` of each kernel, and returns new ones, a `Schedule`, or None."""
+        arguments = self._arguments(self._switched(inputs, switches))
+        return self._call(self._executable(arguments, device, schedule), arguments)
+
+    def validate(
+        self,
+        inputs: Iterable[Any],
+        reference_outputs: Sequence[torch.Tensor] | None = None,
+        device: Device = None,
+        **switches: object,
+    ) -> list[torch.Tensor]:
+        """Execute, and raise unless the outputs are close to these or, given none, each kernel's are to ATen's."""
+        arguments = self._arguments(self._switched(inputs, switches))
+        if reference_outputs is None:
+            _require_data(arguments)
+            return self._call(self._prepare(arguments, device, None, Options(verify=True)), arguments)
+        outputs = self._call(self._executable(arguments, device, None), arguments)
+        found, wanted = ([list(x.shape) for x in xs] for xs in (outputs, reference_outputs))
+        if found != wanted:
+            raise ValidationError(f"the outputs have shapes {found}, not {wanted}")
+        for number, (output, reference) in enumerate(zip(outputs, reference_outputs, strict=True)):
+            if difference := differences(output, reference.to(output.device)):
+                raise ValidationError(f"output {number} differs from its reference {difference}")
+        return outputs
+
+    def _switched(self, inputs: Iterable[Any], switches: dict[str, object]) -> Iterable[Any]:
+        """The inputs, once what nvFuser's keywords of `execute` ask for is done."""
         for name, value in switches.items():
-            if bool(value) != (name == "auto_schedule") and name not in ("override_user_schedule", "save_repro_inputs"):
+            if name == "save_repro_inputs" and value:
+                inputs = inputs if isinstance(inputs, torch.Tensor) else list(inputs)
+                self.fake_inputs = without_data(inputs)
+            elif bool(value) != (name == "auto_schedule") and name not in _IGNORED_SWITCHES:
                 raise missing(f"execute({name}={value!r})")
-        arguments = self._arguments(inputs)
-        self._last = executable = self._executable(arguments, device, schedule)
+        return inputs
+
+    def _call(self, executable: Executable, arguments: list[Any]) -> list[torch.Tensor]:
+        self._last = executable
         try:
-            return executable(arguments)
+            return self._draft.boundary.leave(executable(arguments), arguments)
         except struct.error:
             self._check_ranges(arguments)
             raise
@@ -199,7 +241,7 @@ class FusionDefinition:
             if isinstance(x, int) and not node.dtype.is_floating_point and represent(x, node.dtype) != x:
                 raise ArgumentError(f"argument {node.position} is {x}, which {DataType(node.dtype)!r} cannot hold")
 
-    def _arguments(self, inputs: Iterable[Any]) -> list[Any]:
+    def _complete(self) -> None:
         if not self._is_complete:
             if self._is_open:
                 raise DefinitionError("a definition can be executed only after its `with` block")
@@ -207,14 +249,19 @@ class FusionDefinition:
                 self.definition()
         if self._failure:
             raise DefinitionError(f"the definition was cut short by an error: {self._failure}")
+
+    def _arguments(self, inputs: Iterable[Any]) -> list[Any]:
+        """The caller's inputs as the kernels take them."""
+        self._complete()
         if isinstance(inputs, torch.Tensor):
             raise ArgumentError("the inputs must be a list, not one tensor")
         if self._takes_vectors:
             inputs = (item for x in inputs for item in (x if isinstance(x, list | tuple) else [x]))
         arguments = [x.item() if isinstance(x, np.generic) else x for x in inputs]
-        if len(arguments) != len(self._draft.inputs):
-            raise ArgumentError(f"the definition takes {len(self._draft.inputs)} arguments, not {len(arguments)}")
-        return arguments
+        boundary = self._draft.boundary
+        if len(arguments) != (count := len(self._draft.inputs) - boundary.added):
+            raise ArgumentError(f"the definition takes {count} arguments, not {len(arguments)}")
+        return boundary.enter(arguments) if boundary.entries else arguments
 
     def _executable(self, arguments: list[Any], device: Device, schedule: Scheduler | None) -> Executable:
         key: list[Any] = [
@@ -222,24 +269,26 @@ class FusionDefinition:
         ]
         sizes = [arguments[position] for position in self._draft.size_arguments]
         key += [device, schedule, *[size for size in sizes if isinstance(size, int)]]
-        executable = self._executables.get(signature := tuple(key))
+        key += [repr(arguments[position]) for position in self._draft.value_arguments]
+        executables = self.fec.executables
+        executable = executables.get(signature := tuple(key))
         if executable is None:
-            for position, x in enumerate(arguments):
-                if isinstance(x, torch.Tensor) and x.is_meta:
-                    raise ArgumentError(f"argument {position} is a meta tensor, which holds no data")
-            if len(self._executables) >= _REMEMBERED:
-                self._executables.clear()
-            executable = self._executables[signature] = self._prepare(arguments, device, schedule)
+            _require_data(arguments)
+            if len(executables) >= _REMEMBERED:
+                executables.clear()
+            executable = executables[signature] = self._prepare(arguments, device, schedule)
         return executable
 
-    def _prepare(self, arguments: list[Any], requested: Device, schedule: Scheduler | None) -> Executable:
+    def _prepare(
+        self, arguments: list[Any], requested: Device, schedule: Scheduler | None, options: Options | None = None
+    ) -> Executable:
         if hasattr(type(self), "schedule"):
             raise missing("`schedule` method and fd.sched; pass a function to execute(inputs, schedule=...) instead")
         device = device_for(arguments, requested)
         # A schedule that is written by hand is written for the sizes at hand.
         trace = trace_for(self._statements, arguments, device.type == "cuda", symbolic=schedule is None)
         if schedule is None:
-            return Executable(trace, device, self._segments, default_schedule)
+            return Executable(trace, device, {} if options else self.fec.segments, default_schedule, options)
         executable = Executable(trace, device, {}, partial(by_hand, schedule))
         list(executable.launches())  # a refusal must reach the caller, and not pass for a failure of the compiler
         return executable
@@ -261,12 +310,13 @@ class FusionDefinition:
         return _source(self._last.launches(), intrinsic_code)
 
     def _example_inputs(self) -> list[Any]:
-        """Contiguous tensors that hold no data."""
-        tensors = {value.node for value in self._values if type(value) is Value}
+        """Contiguous tensors that hold no data, as the kernels take them."""
+        tensors = {value.node for value in self._values if type(value) in (Value, Unsigned)}
         examples: list[Any] = []
         for node in self._draft.inputs:
             shape = [size if isinstance(size, int) else _SOME_SIZE for size in node.shape]
-            examples.append(torch.empty(shape, dtype=node.dtype, device="meta") if node in tensors else _SOME_SIZE)
+            is_tensor = node.strides is not None or node in tensors
+            examples.append(torch.empty(shape, dtype=node.dtype, device="meta") if is_tensor else _SOME_SIZE)
         return examples
 
     def fusion_ir(self) -> str:
@@ -275,9 +325,14 @@ class FusionDefinition:
         fusions = [step.fusion for step in trace.steps if isinstance(step, Fused)]
         return "\n\n".join(map(format_fusion, fusions if self._last else [*fusions, trace.fusion_of(trace.outputs)]))
 
-    def repro_script_for(self, inputs: Iterable[Any] = ()) -> str:
+    def repro_script_for(self, inputs: Iterable[Any] | None = None) -> str:
         """A script that runs this definition on made-up tensors with the layouts of these."""
-        return script_text(repr(self).rstrip(), map(_input_text, inputs))
+        return script_text(repr(self).rstrip(), map(_input_text, () if inputs is None else inputs))
+
+    def last_repro_script(self) -> str:
+        if self.fake_inputs is None:
+            raise DefinitionError("the definition has not been executed with save_repro_inputs=True")
+        return self.repro_script_for(self.fake_inputs)
 
 
 class FusionView:
@@ -289,6 +344,10 @@ class FusionView:
     def __getattr__(self, name: str) -> Any:
         raise missing(f"fd.fusion.{name}")
 
+    def __repr__(self) -> str:
+        self._definition._complete()
+        return repr(self._definition)
+
     def print_math(self) -> str:
         """Like `print_kernel`, it prints the text as `nvfuser` does, and returns it as `nvfuser_direct` does."""
         print(text := self._definition.fusion_ir())
@@ -297,11 +356,19 @@ class FusionView:
     def print_kernel(self) -> str:
         """The CUDA of the last call or, before any, for contiguous inputs with 1024 for each size that is open."""
         fd = self._definition
+        fd._complete()
         try:
-            print(text := fd.last_cuda_code() if fd._last else fd.cuda_code_for(fd._example_inputs()))
+            executable = fd._last or fd._prepare(fd._example_inputs(), None, None)
+            print(text := _source(executable.launches(), with_library=False))
         except ArgumentError as error:
             raise DefinitionError("its sizes cannot be guessed: execute it, or use cuda_code_for(inputs)") from error
         return text
+
+
+def _require_data(arguments: Sequence[Any]) -> None:
+    for position, x in enumerate(arguments):
+        if isinstance(x, torch.Tensor) and x.is_meta:
+            raise ArgumentError(f"argument {position} is a meta tensor, which holds no data")
 
 
 def _source(launches: Iterable[Launch], with_library: bool) -> str:
@@ -311,8 +378,8 @@ def _source(launches: Iterable[Launch], with_library: bool) -> str:
 
 def _input_text(x: object) -> str:
     if not isinstance(x, torch.Tensor):
-        if not all(isinstance(item, int | float) for item in (x if isinstance(x, list | tuple) else [x])):
+        if not all(isinstance(item, int | float | complex) for item in (x if isinstance(x, list | tuple) else [x])):
             raise ArgumentError(f"an input is a tensor, a number or a list of integers, not a {type(x).__name__}")
         return literal(x)
-    offset = x.data_ptr() % VECTOR_BYTES // x.itemsize
+    offset = int(x.storage_offset()) * x.itemsize % VECTOR_BYTES // x.itemsize
     return tensor_text(x.shape, x.stride(), x.dtype, offset, on_host=x.is_cpu and x.dim() == 0)

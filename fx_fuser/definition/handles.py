@@ -37,6 +37,9 @@ class Number(Handle):
     def dtype(self) -> DataType:
         return self._dtype
 
+    def is_tensor(self) -> bool:
+        return isinstance(self, Tensor)
+
     def __bool__(self) -> bool:
         raise DefinitionError(f"{self} has no value until the definition is executed, so Python cannot branch on it")
 

@@ -20,10 +20,13 @@ def order_of(stride_order: Sequence[int], rank: int) -> Order:
 
 
 def describe_layout(shape: Sequence[int], strides: Sequence[int]) -> tuple[list[bool | None], list[int]]:
-    """nvFuser's `contiguity`, which lists the axes outermost first, and its `stride_order`."""
+    """nvFuser's `contiguity`, which lists the axes outermost first, and its `stride_order`.
+
+    An expanded axis keeps its place: shape [2, 5, 3] with strides [1, 0, 2] gives [True, None, True] and [0, 1, 2].
+    """
     walked = [axis for axis in range(len(shape)) if shape[axis] != 1 and strides[axis] != 0]
-    by_stride = iter(sorted(walked, key=lambda axis: -strides[axis]))
-    order = [next(by_stride) if axis in walked else axis for axis in range(len(shape))]
+    by_stride = iter(sorted((axis for axis in range(len(shape)) if strides[axis]), key=lambda axis: -strides[axis]))
+    order = [next(by_stride) if strides[axis] else axis for axis in range(len(shape))]
     contiguity: list[bool | None] = []
     reach = 1
     for axis in reversed(order):

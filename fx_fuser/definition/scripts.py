@@ -12,8 +12,6 @@ from fx_fuser import third_party
 from fx_fuser.errors import FuserError
 from fx_fuser.script.text import FORMAT, FORMAT_LINE
 
-_STOOD_IN_FOR = ("nvfuser", "nvfuser_direct")
-
 
 class ScriptError(FuserError):
     """A script could not be started."""
@@ -35,7 +33,7 @@ def run_script(path: Path, arguments: Sequence[str] = ()) -> dict[str, Any]:
 @contextmanager
 def _as_main(path: Path, arguments: Sequence[str]) -> Iterator[None]:
     saved_path, saved_arguments, hidden = sys.path[:], sys.argv, _take_modules()
-    sys.path[:0] = [str(Path(third_party.__file__).parent), str(path.resolve().parent)]
+    sys.path[:0] = [str(third_party.FOLDER), str(path.resolve().parent)]
     sys.argv = [str(path), *arguments]
     try:
         yield
@@ -46,4 +44,6 @@ def _as_main(path: Path, arguments: Sequence[str]) -> Iterator[None]:
 
 
 def _take_modules() -> dict[str, Any]:
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _STOOD_IN_FOR}
+    return {
+        name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in third_party.STOOD_IN_FOR
+    }

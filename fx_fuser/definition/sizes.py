@@ -37,6 +37,11 @@ class Sizes:
         value = self.value(size)
         return value if value is not None and value < 2 else size
 
+    def fixed(self, size: Index) -> Index:
+        """The size as a constant, for what cannot be computed on a symbol. Another value then gets other kernels."""
+        value = self.value(size)
+        return value if value is not None and self.equate(size, value) else size
+
     def below(self, a: Index, b: Index) -> bool:
         """Whether `a < b` is known."""
         gap = self.value(b - a)

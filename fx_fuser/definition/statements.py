@@ -1,6 +1,6 @@
 """A definition's statements, and running them into a trace."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ from fx_fuser.definition.ops import OPERATIONS
 from fx_fuser.definition.sizes import Sizes
 from fx_fuser.definition.trace import Trace
 from fx_fuser.ir.tensor.build import IllFormed
-from fx_fuser.ir.tensor.nodes import Input
+from fx_fuser.ir.tensor.complex import Complex
+from fx_fuser.ir.tensor.nodes import Input, Node
 from fx_fuser.ir.tensor.value import Value
 from fx_fuser.ir.tensor.verifier import verify
 from fx_fuser.ir.traversal import postorder
@@ -43,10 +44,15 @@ class Statement:
         returned = OPERATIONS[self.path](trace, list(map(resolved, self.arguments)), keywords)
         results = returned if isinstance(returned, tuple) else () if returned is None else (returned,)
         if self.path.startswith("ops.") and self.path != "ops.cast":
-            for result in (result for result in results if isinstance(result, Value)):
-                trace.labels.setdefault(result.node, self.path.removeprefix("ops."))
+            for node in _nodes(result for result in results if not isinstance(result, list)):
+                trace.labels.setdefault(node, self.path.removeprefix("ops."))
         values += results
         return results
+
+
+def _nodes(values: Iterable[Value | Complex | list[Value]]) -> Iterator[Node]:
+    for x in values:
+        yield from [x.node] if isinstance(x, Value) else _nodes([x.real, x.imag] if isinstance(x, Complex) else x)
 
 
 def _handles(items: Sequence[object]) -> Iterator[Handle]:
@@ -84,6 +90,6 @@ def _blame(failed: Statement, statements: Sequence[Statement], values: Sequence[
     makers = {result.index: statement for statement in statements for result in statement.results}
     earlier = postorder([failed], lambda statement: [makers[x.index] for x in statement.operands])[:-1]
     declared = [values[x.index] for s in earlier if s.path.startswith("define_") for x in s.results]
-    nodes = [x.node for value in declared for x in (value if isinstance(value, list) else [value])]
+    nodes = postorder(_nodes(declared), lambda node: node.operands)
     positions = sorted({node.position for node in nodes if isinstance(node, Input)})
     return f"argument {positions[0]} does" if len(positions) == 1 else f"arguments {str(positions)[1:-1]} do"

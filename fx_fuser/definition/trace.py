@@ -9,21 +9,25 @@ from typing import Any
 
 import torch
 
+from fx_fuser.definition.boundary import Boundary, Exit, check_scalar, check_tensor
 from fx_fuser.definition.layouts import Order, natural_order, symbolic_strides
 from fx_fuser.definition.sizes import Sizes
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.dtypes import dtype_name, is_narrow_float
+from fx_fuser.ir.dtypes import is_narrow_float
 from fx_fuser.ir.index import Index, Shape, Symbol
 from fx_fuser.ir.layout import contiguous_strides, dense_strides
 from fx_fuser.ir.tensor import build
 from fx_fuser.ir.tensor.nodes import Constant, Fusion, Input, Node, Output, Reindex, axes_of
 from fx_fuser.ir.tensor.value import Value
 from fx_fuser.ir.traversal import postorder
-from fx_fuser.runtime.arguments import ArgumentError
 
 
 class Host(Value):
     """nvFuser's `Scalar`: a number, which has less say in promotion than a tensor of no axes."""
+
+
+class Unsigned(Value):
+    """A tensor of `UInt64`, held as the same bits in `Int`. Attention's seed is one. It is only passed along."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,11 +65,18 @@ class Trace:
         self.sizes, self._arguments, self._on_gpu = sizes, arguments, on_gpu
         self.inputs: list[Input] = []  # the caller's arguments
         self.size_arguments: dict[int, Index] = {}  # the integers among them that shapes depend on
+        self.value_arguments: set[int] = set()  # the scalars among them whose values have become constants
+        self.boundary = Boundary()
         self.steps: list[Fused | LibraryCall] = []
         self.outputs: list[Output] = []
+        # By the object and not its node, which a copy shares: the arguments written in place, and what is written.
+        self.written: dict[Value, Output] = {}
+        self._returned: dict[int, Value] = {}  # the outputs that may turn out to be written arguments, by number
         self.labels: dict[Node, str] = {}
         self.names: dict[str, Index] = {}  # what the formulas of `fd.ir` may mention
         self._stored: dict[Node, Node] = {}
+        self._tensors: set[Value] = set()
+        self._open_sizes: dict[Node, Index] = {}
         # Until the arguments are all declared their number is unknown, so results are kept well clear of them.
         self.slot_count = 1 << 16 if arguments is None else len(arguments)
 
@@ -73,7 +84,7 @@ class Trace:
         position, name = len(self.inputs), f"a{len(self.inputs)}"
         given = None if self._arguments is None else self._arguments[position]
         if self._arguments is not None:
-            _check_tensor(position, given, declared, dtype)
+            check_tensor(position, given, declared, dtype)
         if is_cpu if given is None else not declared and given.is_cpu and (is_cpu or self._on_gpu):
             return Value(self._declare(build.scalar_input(position, dtype)))
         actual = [None] * len(declared) if given is None else given.shape
@@ -84,18 +95,41 @@ class Trace:
         strides = contiguous_strides(shape)
         if given is not None:
             strides = symbolic_strides(name, shape, given.stride(), self.sizes)
-        return Value(self._declare(build.tensor_input(position, shape, strides, dtype)))
+        self._tensors.add(tensor := Value(self._declare(build.tensor_input(position, shape, strides, dtype))))
+        return tensor
+
+    def is_argument(self, x: Value) -> bool:
+        """Whether it is one of the caller's tensors, and not a copy of one."""
+        return x in self._tensors
 
     def scalar_argument(self, dtype: torch.dtype) -> Host:
         position = len(self.inputs)
         if self._arguments is not None:
-            _check_scalar(position, self._arguments[position], dtype)
+            check_scalar(position, self._arguments[position], dtype)
         passed = torch.float64 if is_narrow_float(dtype) else dtype  # so that the kernel rounds it
         return Host(build.cast(self._declare(build.scalar_input(position, passed)), dtype))
 
     def size_argument(self, position: int) -> Index:
         value = None if self._arguments is None else int(self._arguments[position])
         return self.size_arguments.setdefault(position, self.sizes.unknown(f"a{position}_value", value))
+
+    def value_of_argument(self, position: int) -> object:
+        """A scalar argument as a constant. It is None while the definition is being written."""
+        self.value_arguments.add(position)
+        return None if self._arguments is None else self._arguments[position]
+
+    def open_size(self, node: Node) -> Index:
+        """A name for a size that only a call can give."""
+        return self._open_sizes.setdefault(node, self.sizes.unknown(f"computed{len(self._open_sizes)}", None))
+
+    def returns(self, x: Value, strides: Shape, convert: Exit | None = None, may_alias: bool = True) -> None:
+        """Add an output. If `x` is written into an argument, or is one that has been, the caller gets that argument."""
+        written = self.written.get(x)
+        if may_alias and (written or not self.is_argument(x)):
+            self._returned[len(self.outputs)] = x
+        if convert:
+            self.boundary.exits[sum(other.into is None for other in self.outputs)] = convert
+        self.outputs.append(Output(written.value if written else self.current(x).node, strides))
 
     def _declare(self, node: Input) -> Input:
         self.inputs.append(node)
@@ -141,7 +175,10 @@ class Trace:
         ready: dict[int, int] = {}
         for number, output in enumerate(self.outputs):
             node = output.value
-            if isinstance(node, Input) and node not in self.inputs and output.into is None:
+            written = self.written.get(self._returned[number]) if number in self._returned else None
+            if written and written.into:
+                ready[number] = written.into.position
+            elif isinstance(node, Input) and node not in self.inputs and output.into is None:
                 laid_out = node.strides == build.normal_strides(node.shape, output.strides)
                 if laid_out and node.position not in ready.values():
                     ready[number] = node.position
@@ -186,18 +223,3 @@ def _operand(x: object) -> object:
             offset = ix.substitute(address, dict.fromkeys(axes, 0))
             return Read(slot, (view.shape, forward, offset)) if len(forward) == len(axes) else None
     return None if isinstance(x, Value) else x
-
-
-def _check_tensor(position: int, given: object, declared: Sequence[int], dtype: torch.dtype) -> None:
-    wanted = f"argument {position} must be a {dtype_name(dtype)} tensor of shape {list(declared)}"
-    if not isinstance(given, torch.Tensor):
-        raise ArgumentError(f"{wanted}, not a {type(given).__name__}")
-    fits = given.dim() == len(declared) and all(d in (-1, n) for d, n in zip(declared, given.shape, strict=True))
-    if given.dtype != dtype or not fits:
-        raise ArgumentError(f"{wanted}, not a {dtype_name(given.dtype)} tensor of shape {list(given.shape)}")
-
-
-def _check_scalar(position: int, given: object, dtype: torch.dtype) -> None:
-    if not isinstance(given, (int | float) if dtype.is_floating_point else int):
-        kind = "a number" if dtype.is_floating_point else "a bool" if dtype == torch.bool else "an integer"
-        raise ArgumentError(f"argument {position} must be {kind}, not a {type(given).__name__}")

@@ -6,7 +6,7 @@ import torch
 
 
 class DataType(Enum):
-    """Each member's value is its torch dtype. Those after `Null` have a name, but no kernel takes them."""
+    """Each member's value is its torch dtype. No kernel takes those after `Null` as they are."""
 
     Double = torch.float64
     Float = torch.float32

@@ -34,6 +34,8 @@ outputs = fd.execute(inputs)
 def literal(value: object) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, complex):
+        return f"complex({literal(value.real)}, {literal(value.imag)})"
     return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
@@ -58,6 +60,8 @@ def tensor_text(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
     storage = f"{offset + span(shape, strides)}, device={device}"
     if dtype.is_floating_point:
         made = f"torch.randn({storage}).to({dtype})"
+    elif dtype.is_complex:
+        made = f"torch.randn({storage}, dtype={dtype})"
     else:
         made = f"(torch.rand({storage}) < 0.5)" if dtype == torch.bool else f"torch.zeros({storage}, dtype={dtype})"
     return f"{made}.as_strided({tuple(shape)}, {tuple(strides)}" + (f", {offset})" if offset else ")")

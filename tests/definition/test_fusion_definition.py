@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fx_fuser import DataType, FusionDefinition
-from fx_fuser.definition.errors import DefinitionError, MissingFeature
+from fx_fuser.definition.errors import DefinitionError, MissingFeature, ValidationError
 from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.runtime.arguments import ArgumentError
 from tests.support.defining import define, execute, run
@@ -149,7 +149,13 @@ def test_looking_inside(capsys):
         (lambda ops, x, i: ops.matmul(x, x), "cannot multiply shapes"),
         (lambda ops, x, i: ops.var(i, [0]), "it takes floats, not int64"),
         (lambda ops, x, i: ops.uniform(0, 1, [2], rng_seed=1), "must be given together"),
-        (lambda ops, x, i: ops.cast(x, DataType.ComplexFloat), "DataType.ComplexFloat is not supported"),
+        (lambda ops, x, i: ops.cast(x, DataType.Float8_e8m0fnu), "DataType.Float8_e8m0fnu is not supported"),
+        (lambda ops, x, i: ops.cast(i, DataType.UInt64), "only for attention's seed"),
+        (lambda ops, x, i: ops.imag(x), "it takes complex numbers, not float32"),
+        (lambda ops, x, i: ops.maximum(x, 1j), "fd.ops.maximum: it takes no complex numbers"),
+        (lambda ops, x, i: ops.pad(x, [1, 1], 1j), "arg is real"),
+        (lambda ops, x, i: ops.topk(x, 7), r"cannot take 7 elements along axis 1 of shape \[4, 6\]"),
+        (lambda ops, x, i: ops.grouped_mm(x, x, i), "cannot multiply shapes .* in 5 groups"),
         (lambda ops, x, i: ops.cast(x, torch.float16), "cannot hold a torch.dtype"),
         (lambda ops, x, i: ops.add(x, torch.ones(1)), "cannot hold a torch.Tensor"),
         (lambda ops, x, i: 1 if x > 0 else 2, "cannot branch"),
@@ -196,13 +202,13 @@ def test_inputs_that_do_not_fit_are_named(inputs, message):
 
 def test_what_is_missing_is_named():
     fd = define(lambda fd, x: [x], torch.empty(2))
-    with pytest.raises(MissingFeature, match=r"fd\.ops\.grouped_mm"):
-        fd.ops.grouped_mm()
+    with pytest.raises(MissingFeature, match=r"fd\.ops\.scaled_mm"):
+        fd.ops.scaled_mm()
     with pytest.raises(MissingFeature, match=r"FusionDefinition\.sched"):
         fd.sched.merge()
     with pytest.raises(MissingFeature, match="profile=True"):
         fd.execute([torch.empty(2)], profile=True)
-    assert not hasattr(fd.ops, "topk")
+    assert not hasattr(fd.ops, "nv_block_quantize")
 
 
 @pytest.mark.parametrize("narrow", [DataType.BFloat16, DataType.Half])
@@ -231,6 +237,82 @@ def test_an_argument_that_was_written_is_returned_with_its_new_value(device):
         fd.add_output(fd.ops.relu(handle), handle)
         fd.add_output(handle)
     assert fd.execute([x])[0].tolist() == x.tolist() == [0, 2]
+
+
+def test_what_is_written_into_an_argument_is_returned_as_that_argument_and_a_copy_is_not(device):
+    x = torch.tensor([-1.0, 2.0], device=device)
+    with FusionDefinition() as fd:
+        handle = fd.from_pytorch(x)
+        old, new = fd.ops.set(handle), fd.ops.relu(handle)
+        fd.add_output(new)
+        fd.add_output(new, handle)
+        for output in (handle, fd.ops.set(new), old):
+            fd.add_output(output)
+    outputs = fd.execute([x])
+    assert [y is x for y in outputs] == [True, True, False, False]
+    assert [y.tolist() for y in outputs] == [[0, 2], [0, 2], [0, 2], [-1, 2]]
+
+
+def test_a_tensor_on_the_cpu_that_is_only_passed_along_stays_there(device):
+    with FusionDefinition() as fd:
+        scale, x = fd.define_tensor([], is_cpu=True), fd.define_tensor([-1])
+        fd.add_output(scale)
+        fd.add_output(x * scale)
+    inputs = [torch.tensor(3.0), torch.ones(2, device=device)]
+    torch.testing.assert_close(execute(fd, inputs), [inputs[0], inputs[1] * 3])
+
+
+def test_a_size_may_be_computed_through_floats(device):
+    def write(fd, x, rows, share):
+        columns = x.size(0) * fd.ops.reciprocal(rows) - fd.ops.cast(fd.ops.signbit(rows), DataType.Int)
+        return [
+            fd.ops.reshape(x, [rows, columns]),
+            fd.ops.slice(x, [0], [fd.ops.cast(x.size(0) * share, DataType.Int)]),
+        ]
+
+    fd = define(write, torch.empty(2), 0, 0.0)
+    for length, rows, share in [(41, 41, 0.5), (82, 41, 0.5), (82, 2, 0.5), (82, 2, 0.1)]:
+        x = torch.randn(length, device=device)
+        torch.testing.assert_close(fd.execute([x, rows, share]), [x.view(rows, -1), x[: int(length * share)]])
+    with pytest.raises(ArgumentError, match="a size must be finite"):
+        fd.execute([x, 0, 0.5])
+
+
+def test_errors_are_of_nvfusers_classes_too():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([4])
+        assert x.is_tensor() and not x.size(0).is_tensor()
+        for mistake in (lambda: fd.define_tensor([4.0]), lambda: fd.define_tensor([2**63]), lambda: fd.ops.add(x)):
+            with pytest.raises(TypeError) as raised:
+                mistake()
+            assert isinstance(raised.value, DefinitionError)
+        with pytest.raises(RuntimeError):
+            fd.ops.sum(x, [1])
+    with pytest.raises(NotImplementedError, match="nothing is defined"):
+        FusionDefinition().execute([])
+
+
+def test_validating(device, monkeypatch):
+    inputs = x, y = torch.randn(3, 20, device=device), torch.randn(20, device=device)
+    fd, right = define(scaled_sum, *inputs), (x * y).sum(1)
+    torch.testing.assert_close([fd.validate(inputs), fd.validate(inputs, [right])], [[right], [right]])
+    with pytest.raises(ValidationError, match="output 0 differs from its reference in 3 of 3"):
+        fd.validate(inputs, [right + 1])
+    with pytest.raises(AssertionError, match=r"shapes \[\[3\]\], not \[\]"):
+        fd.validate(inputs, [])
+    monkeypatch.setattr("fx_fuser.compile.check_results.evaluate", lambda *arguments: [right + 1])
+    with pytest.raises(RuntimeError, match="differs from ATen"):
+        fd.validate(inputs)
+
+
+def test_nvfusers_switches(device):
+    inputs = [torch.randn(20, 3, device=device).T, torch.randn(20, device=device)]
+    fd = define(scaled_sum, *inputs)
+    with pytest.raises(DefinitionError, match="save_repro_inputs"):
+        fd.last_repro_script()
+    outputs = fd.execute(inputs, save_repro_inputs=True, _enable_options=["id_model"], _disable_options=["fma"])
+    torch.testing.assert_close(outputs, fd.execute(inputs))
+    assert fd.last_repro_script() == fd.repro_script_for(inputs)
 
 
 def test_a_definition_that_failed_never_runs_in_part(device):

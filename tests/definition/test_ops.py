@@ -1,10 +1,12 @@
 """Every entry of `fd.ops` against PyTorch. Cases share a definition, so that they share a build."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fx_fuser import DataType, FusionDefinition
 from tests.support.defining import define, execute, run
@@ -230,8 +232,101 @@ def test_random_ops_have_pytorchs_distributions_and_follow_their_seeds(device):
     assert not any(torch.equal(fd.execute([x, *state])[0], samples[0]) for state in ((8, 0), (7, 1)))
 
 
+def test_attentions_seed_goes_from_one_definition_to_the_next(device):
+    *qkv, grad = [torch.randn(2, 16, 3, 8, device=device).half().transpose(1, 2) for _ in range(4)]
+    dropout = 0.0 if device == "cpu" else 0.2
+    output, log_sum, *state = run(lambda fd, *xs: fd.ops.sdpfa_fwd(*xs, dropout), *qkv)
+    assert [x.dtype for x in state] == [torch.uint64] * 2 and output.stride() == qkv[0].stride()
+    leaves = [x.detach().requires_grad_() for x in qkv]
+    torch.manual_seed(1)  # as `run` does
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        expected = torch.autograd.grad(F.scaled_dot_product_attention(*leaves, dropout_p=dropout), leaves, grad)
+    inputs = [grad, *qkv, output, log_sum]
+    for declared in (state, [x.view(torch.int64) for x in state]):
+        fd = define(lambda fd, *xs: fd.ops.sdpfa_bwd(*xs[:6], dropout, False, *xs[6:]), *inputs, *declared)
+        torch.testing.assert_close(fd.execute(inputs + state), expected, atol=2e-3, rtol=2e-3)
+
+
+def test_attention_with_a_bias_and_a_mask(device):
+    q, k, v, bias = (
+        torch.randn(shape, device=device) for shape in [(2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 4), (3, 5, 7)]
+    )
+    mask = torch.tensor([[[[1, 0, 1, 1, 0, 1, 1]]], [[[1, 1, 0, 0, 1, 1, 0]]]], device=device).bool()
+
+    def write(fd, q, k, v, bias, mask):
+        return *fd.ops.sdpfa_fwd(q, k, v, bias, mask, None, True, 0.3)[:2], fd.ops.sdpfa_fwd(q, k, v, mask=mask)[0]
+
+    scores = (q @ k.mT * 0.3 + bias).masked_fill(~mask.expand(2, 1, 5, 7).tril(), -math.inf)
+    expected = [scores.softmax(-1) @ v, scores.logsumexp(-1), F.scaled_dot_product_attention(q, k, v, mask)]
+    torch.testing.assert_close(run(write, q, k, v, bias, mask), expected, atol=1e-4, rtol=1e-4)
+
+
+def sorts_and_scans(fd, x, k):
+    ops, rounded = fd.ops, fd.ops.round(x)
+    sorts = ops.argsort(rounded, 0, True, True), ops.argsort(ops.sum(x), 0), *ops.topk(x * 2.0, k, 1, False, True)
+    scans = ops.cummax(x, 1), ops.cummin(ops.cast(x, DataType.Int32), 0), ops.cumsum(x, 1, 5.0)
+    return *sorts, *scans, ops.prod(x, DataType.Double)
+
+
+def test_sorts_and_running_extremes(device):
+    fd = define(sorts_and_scans, torch.empty(2, 2), 0)
+    for shape, k in [((5, 40), 3), ((5, 40), 7), ((3, 9), 9)]:
+        x = torch.randn(shape, device=device) * 2
+        sorts = x.round().argsort(dim=0, descending=True, stable=True), x.sum().argsort(), *(x * 2).topk(k, 1, False)
+        scans = x.cummax(1).values, x.int().cummin(0).values, x.cumsum(1) + 5
+        torch.testing.assert_close(execute(fd, [x, k]), [*sorts, *scans, x.double().prod()])
+
+
+def grouped_products(fd, a, b, many, ends):
+    narrow = fd.ops.slice(a, [0, 1], [16, 14])
+    return fd.ops.grouped_mm(narrow, many, ends), fd.ops.grouped_mm(b, a, ends)
+
+
+def test_grouped_products_of_any_width(device):
+    a, b, many = (torch.randn(shape, device=device).bfloat16() for shape in [(16, 24), (24, 16), (2, 13, 5)])
+    ends = torch.tensor([8, 16], device=device)
+
+    groups = slice(0, 8), slice(8, 16)
+    by_rows = torch.cat([a[rows, 1:14] @ weight for rows, weight in zip(groups, many, strict=True)])
+    by_depth = torch.stack([b[:, depth] @ a[depth] for depth in groups])
+    torch.testing.assert_close(run(grouped_products, a, b, many, ends), [by_rows, by_depth])
+
+
+def batch_norm(fd, x, weight, bias, mean, variance, training=True, channels_last=False):
+    wide = fd.ops.cast(variance, DataType.Float)
+    return fd.ops.batch_norm(x, weight, bias, mean, wide, 0.1, 1e-5, training, channels_last)
+
+
+@pytest.mark.parametrize(("training", "channels_last"), [(True, False), (True, True), (False, False)])
+def test_batch_norm(training, channels_last, device):
+    x, (weight, bias, mean) = torch.randn(6, 4, 5, device=device), (torch.randn(4, device=device) for _ in range(3))
+    variance, last = torch.rand(4, device=device).half() + 1, -1 if channels_last else 1
+    running = mean.clone(), variance.float()
+    used = torch.var_mean(x, (0, 2), correction=0) if training else (variance.float(), mean.clone())
+    expected = F.batch_norm(x, *running, weight, bias, training).movedim(1, last), used[1], (used[0] + 1e-5).rsqrt()
+    inputs = [x.movedim(1, last), weight, bias, mean, variance]
+    torch.testing.assert_close(
+        define(partial(batch_norm, training=training, channels_last=channels_last), *inputs).execute(inputs), expected
+    )
+    torch.testing.assert_close([mean, variance], [running[0], running[1].half()])
+
+
+def round_trip(fd, x):
+    return [fd.ops.imag(fd.ops.complex(1.0, x))]
+
+
+def test_a_complex_number_gives_its_part_back(device):
+    x = torch.randn(5, device=device)
+    torch.testing.assert_close(run(round_trip, x), [x])
+
+
 def test_every_op_has_a_case():
     texts = [repr(definition_of(make, make("cpu"))) for make in GROUPS]
     texts.append(repr(define(attention, *[torch.empty(2, 3, 16, 8)] * 4)))
     texts.append(repr(define(distributions, torch.empty(4), 7, 0)))
+    matrix, vector = torch.empty(2, 2), torch.empty(2)
+    texts.append(repr(define(sorts_and_scans, matrix, 1)))
+    texts.append(repr(define(grouped_products, matrix, matrix, torch.empty(2, 2, 2), vector.int())))
+    texts.append(repr(define(batch_norm, matrix, *[vector] * 4)))
+    texts.append(repr(define(round_trip, vector)))
     assert [name for name in dir(FusionDefinition().ops) if f"fd.ops.{name}(" not in "".join(texts)] == []

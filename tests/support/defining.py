@@ -8,7 +8,7 @@ from fx_fuser import DataType, FusionDefinition
 def define(write, *inputs):
     """`write` takes the definition and a handle for each input, and returns the outputs."""
     with FusionDefinition() as fd:
-        types = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double}
+        types = {bool: DataType.Bool, int: DataType.Int, float: DataType.Double, complex: DataType.ComplexDouble}
         handles = [fd.from_pytorch(x) if torch.is_tensor(x) else fd.define_scalar(None, types[type(x)]) for x in inputs]
         for output in write(fd, *handles):
             fd.add_output(output)

@@ -10,13 +10,14 @@ from functools import partial
 import torch
 
 from fx_fuser.definition.layouts import order_of
-from fx_fuser.definition.ops.operands import Operand, Tensor, common_dtype, common_shape
+from fx_fuser.definition.ops.operands import Moved, Operand, Tensor, common_dtype, common_shape
 from fx_fuser.definition.ops.registry import operation
-from fx_fuser.definition.trace import Host, Ordered, Trace
+from fx_fuser.definition.trace import Host, Ordered, Trace, Unsigned
 from fx_fuser.ir.dtypes import compute_dtype, dtype_name
 from fx_fuser.ir.ops import Kind
 from fx_fuser.ir.tensor import value as values
-from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.build import IllFormed, require
+from fx_fuser.ir.tensor.complex import Complex
 from fx_fuser.ir.tensor.nodes import Constant
 from fx_fuser.ir.tensor.value import Value, apply, lift
 
@@ -44,10 +45,10 @@ def _compute(trace: Trace, formula: Formula, typing: Typing, *operands: Value) -
         dtype = torch.float32
     shape = common_shape(trace, [x.shape for x in operands])
     result = formula(*(x.to(compute_dtype(dtype)).expand(shape) for x in operands))
-    return _like(operands, result.to(dtype) if typing.narrows else result)
+    return like(operands, result.to(dtype) if typing.narrows else result)
 
 
-def _like(operands: Sequence[Value], result: Value) -> Value:
+def like(operands: Sequence[Value], result: Value) -> Value:
     """An op on scalars gives a scalar."""
     return (Host if all(isinstance(x, Host) for x in operands) else Value)(result.node)
 
@@ -158,17 +159,29 @@ def _clamp(trace: Trace, arg: Operand, min_val: Host | None = None, max_val: Hos
 def _where(trace: Trace, condition: Operand, arg1: Operand, arg2: Operand) -> Value:
     operands, dtype = (condition, arg1, arg2), common_dtype((arg1, arg2))
     shape = common_shape(trace, [x.shape for x in operands])
-    return _like(operands, values.where(condition.expand(shape), arg1.to(dtype), arg2.to(dtype)))
+    return like(operands, values.where(condition.expand(shape), arg1.to(dtype), arg2.to(dtype)))
 
 
 @operation("ops.cast")
-def _cast(trace: Trace, arg: Operand, dtype: torch.dtype) -> Value:
-    return _like([arg], arg.to(dtype))
+def _cast(trace: Trace, arg: Moved, dtype: torch.dtype) -> Value:
+    require(not isinstance(arg, Unsigned) or Kind.of(dtype) == Kind.INT, "UInt64 can be cast only to another integer")
+    return like([arg], trace.current(arg).to(dtype))
 
 
 @operation("ops.set", "ops.real")
-def _set(trace: Trace, arg: Operand) -> Value:
-    return _like([arg], arg)
+def _set(trace: Trace, arg: Moved) -> Value:
+    return arg if isinstance(arg, Unsigned) else like([arg], trace.current(arg))
+
+
+@operation("ops.imag")
+def _imag(trace: Trace, arg: Operand) -> Value:
+    raise IllFormed(f"it takes complex numbers, not {dtype_name(arg.dtype)}")
+
+
+@operation("ops.complex")
+def _complex(trace: Trace, lhs: Operand, rhs: Operand) -> Complex:
+    real, imag = (_compute(trace, pick, _FLOATS, lhs, rhs) for pick in (lambda a, _: a, lambda _, b: b))
+    return Complex(real, imag)
 
 
 @operation("ops.segment_set")

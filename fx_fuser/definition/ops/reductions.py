@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 import torch
 
-from fx_fuser.definition.ops.operands import Dims, Tensor, axes_among, axis_of
+from fx_fuser.definition.ops.interface import write_into
+from fx_fuser.definition.ops.operands import Dims, Tensor, axes_among, axis_of, expanded
 from fx_fuser.definition.ops.registry import operation
-from fx_fuser.definition.trace import Trace
+from fx_fuser.definition.trace import Host, Trace
 from fx_fuser.ir.dtypes import dtype_name
 from fx_fuser.ir.reducers import MAX, MIN, PROD, SUM, WELFORD, Reducer
 from fx_fuser.ir.tensor import compound
 from fx_fuser.ir.tensor.build import require
-from fx_fuser.ir.tensor.value import Value, lift
+from fx_fuser.ir.tensor.nodes import Cast
+from fx_fuser.ir.tensor.value import Value, apply, lift
 from fx_fuser.plan.storage import SMALL_REDUCTION
 
 
@@ -47,6 +49,10 @@ def _reduction(reducer: Reducer) -> None:
         dtype = dtype or (arg.dtype if picks else _accumulated(arg))
         return _finish(arg.to(dtype).widen().reduce(reducer, axes), axes, keepdim).to(dtype)
 
+    @operation(f"ops.{reducer.name}")
+    def reduce_all(trace: Trace, arg: Tensor, dtype: torch.dtype | None) -> Value:
+        return reduce(trace, arg, dtype=dtype)
+
 
 for _reducer in (SUM, PROD, MAX, MIN):
     _reduction(_reducer)
@@ -76,12 +82,49 @@ def _welford(trace: Trace, arg: Tensor, dims: Dims) -> tuple[Value, ...]:
     return mean.to(arg.dtype), m2.to(arg.dtype), lift(compound.count(arg, axes), torch.int64).expand(mean.shape)
 
 
+@operation("ops.batch_norm")
+def _batch_norm(
+    trace: Trace,
+    arg: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    momentum: Host,
+    eps: Host,
+    training: bool,
+    channels_last: bool = False,
+) -> tuple[Value, ...]:
+    """The output, and each channel's mean and inverse deviation. Training updates the running statistics in place."""
+    require(arg.rank >= 2, f"it needs a batch and channels, not shape {list(arg.shape)}")
+    require((running_mean is None) == (running_var is None), "running_mean and running_var must be given together")
+    x, channel = _floats(arg), arg.rank - 1 if channels_last else 1
+    axes = _axes(trace, x, [axis for axis in range(x.rank) if axis != channel])
+    running = [statistic for statistic in (running_mean, running_var) if statistic is not None]
+
+    def per_channel(vector: Value) -> Value:
+        return expanded(trace, vector, [x.shape[channel]]).to(x.dtype).place(x.rank, [channel])
+
+    variance, mean = compound.var_mean(x, axes, 0) if training or not running else map(per_channel, running[::-1])
+    if training:
+        share = momentum.to(x.dtype)
+        for old, new in zip(running, (mean, compound.var_mean(x, axes, 1)[0]), strict=False):
+            updated = _finish(new * share + per_channel(old) * (1 - share), axes, False)
+            write_into(trace, updated, Value(old.node.operands[0]) if isinstance(old.node, Cast) else old)
+    inverse = apply("rsqrt", variance + eps.to(x.dtype))
+    y = (x - mean) * inverse
+    y = y if weight is None else y * per_channel(weight)
+    y = y if bias is None else y + per_channel(bias)
+    return y, _finish(mean, axes, False), _finish(inverse, axes, False)
+
+
 def _scan(reducer: Reducer) -> None:
     @operation(f"ops.cum{reducer.name}")
-    def scan(trace: Trace, arg: Tensor, dim: int) -> Value:
-        dtype = _accumulated(arg)
-        return compound.scan(reducer, arg.to(dtype).widen(), axis_of(dim, arg.rank)).to(dtype)
+    def scan(trace: Trace, arg: Tensor, dim: int, init: Host | None = None) -> Value:
+        dtype = arg.dtype if reducer in (MAX, MIN) else _accumulated(arg)
+        running = compound.scan(reducer, arg.to(dtype).widen(), axis_of(dim, arg.rank))
+        return (running if init is None else apply(str(reducer.combine), init.to(running.dtype), running)).to(dtype)
 
 
-for _reducer in (SUM, PROD):
+for _reducer in (SUM, PROD, MAX, MIN):
     _scan(_reducer)

@@ -5,6 +5,7 @@ cannot be built, and is slow there: each view becomes a gather through int64 ind
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, assert_never
 
@@ -66,11 +67,16 @@ def evaluate(fusion: Fusion, arguments: Sequence[Any], device: torch.device | st
     devices = (arguments[x.position].device for x in fusion.inputs if x.strides is not None)
     where = torch.device(device or next(devices, "cpu"))
     values: dict[Node, Tensor] = {}
+    readers = Counter(operand for node in fusion.nodes for operand in node.operands)
+    readers.update(output.value for output in fusion.outputs)
     for node in fusion.nodes:
         if isinstance(node, Input):
             values[node] = _argument(node, arguments[node.position], sizes).to(where)
         else:
             values[node] = _compute(node, [values[operand] for operand in node.operands], sizes, where)
+        readers.subtract(node.operands)
+        for finished in {operand for operand in node.operands if not readers[operand]}:
+            del values[finished]
 
     # Every result is copied out before any input is written, since a value may be a view of an input.
     results = []
