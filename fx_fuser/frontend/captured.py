@@ -25,6 +25,7 @@ from fx_fuser.passes import pipeline
 from fx_fuser.runtime.arguments import is_lazy
 from fx_fuser.runtime.checks import Unserved
 from fx_fuser.target import VECTOR_BYTES
+from fx_fuser.toolchain import declines_rocm
 
 _log = logging.getLogger("fx_fuser")
 
@@ -57,6 +58,8 @@ def compile_captured(
 
 def refusal(gm: fx.GraphModule, examples: Sequence[Any], settings: Settings) -> str | None:
     """Why a graph is left to ATen as a whole."""
+    if settings.device_type == "cuda" and declines_rocm():
+        return "torch is built for ROCm"
     if settings.device_type == "cuda" and not _uses_gpu(gm):
         _notice_no_gpu()
         return "it has no CUDA tensor, and FX_FUSER_EMULATE is not set"

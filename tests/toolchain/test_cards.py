@@ -4,11 +4,15 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+import torch
 
+import fx_fuser
 from fx_fuser import toolchain
+from fx_fuser.compile import segment
 from fx_fuser.target import Target
 from fx_fuser.toolchain import cards
 from tests.support.compiling import program_of
+from tests.support.defining import run
 from tests.test_golden import CASES
 from tests.toolchain.samples import require
 
@@ -41,3 +45,19 @@ def test_the_kernel_that_the_driver_is_asked_about_assembles(tmp_path):
     (tmp_path / "empty.ptx").write_bytes(cards.EMPTY_KERNEL)
     subprocess.run([require("nvcc").nvcc, "-cubin", "-arch=sm_90", "empty.ptx"], cwd=tmp_path, check=True)
     assert b".text.empty" in (tmp_path / "empty.cubin").read_bytes()
+
+
+def test_rocm_gets_one_notice_and_aten(device, monkeypatch, caplog):
+    monkeypatch.setenv("FX_FUSER_EMULATE", "0")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(segment, "_build", lambda *arguments: pytest.fail("a kernel was built"))
+    cards._notice_rocm.cache_clear()
+    x = torch.randn(4, 8, device=device)
+
+    def fn(x):
+        return x.sin() + x
+
+    results = [torch.compile(fn, backend="fx_fuser")(x), fx_fuser.fuse(torch.fx.symbolic_trace(fn), [x])(x)]
+    results += run(lambda fd, x: [fd.ops.sin(x) + x], x)
+    torch.testing.assert_close(results, [fn(x)] * 3)
+    assert [record.message for record in caplog.records if record.name.startswith("fx_fuser")] == [cards.ROCM_NOTICE]
