@@ -2,7 +2,8 @@
 
 Most ops keep their node, and a rule converts it in one step, which is much quicker than tracing its parts. A norm is
 decomposed because the partitioner can only save or recompute whole nodes: once the statistics are nodes of their
-own, it saves those and recomputes the rest. The decompositions give the dtypes and strides that eager gives.
+own, it saves those and recomputes the rest. A random op that eager builds from a plainer one is decomposed into
+that. The decompositions give the dtypes and strides that eager gives.
 """
 
 import math
@@ -16,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx_fuser.compat.internals import OpOverload, get_decompositions
 from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
+from fx_fuser.options import is_emulating
 
 aten = torch.ops.aten
 
@@ -37,7 +39,7 @@ _STOCK = (
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     """The table to hand to AOTAutograd or `make_fx`."""
     scatters = {op: partial(_scatter_into_copy, op) for op in (aten.slice_scatter.default, aten.select_scatter.default)}
-    return {**get_decompositions(_STOCK), **_COMPOUND, **scatters}  # type: ignore[dict-item]
+    return {**get_decompositions(_STOCK), **_COMPOUND, **_RANDOM, **scatters}  # type: ignore[dict-item]
 
 
 def is_inside_compound(node: fx.Node) -> bool:
@@ -50,6 +52,40 @@ def _scatter_into_copy(op: OpOverload, base: Tensor, *args: Any, **kwargs: Any) 
     layout = zip(base.shape, base.stride(), strict=True)
     is_expanded = any(statically_known_true(size > 1) and statically_known_true(step == 0) for size, step in layout)
     return op(base.clone(), *args, **kwargs) if is_expanded and not _is_empty(base) else NotImplemented
+
+
+def _multinomial(odds: Tensor, count: int, replacement: bool = False, *, generator: Any = None) -> Any:
+    """Eager's own steps: the largest of the odds over exponential noise.
+
+    Eager on CUDA asserts that the odds are finite, not negative and not all zero. Here bad odds put an index out of range.
+    """
+    if not (isinstance(count, int) and (count == 1 or not replacement)) or generator is not None:
+        return NotImplemented
+    if not (odds.is_cuda or is_emulating()) or not odds.is_floating_point() or odds.dim() not in (1, 2):
+        return NotImplemented
+    if count < 1 or _is_empty(odds) or not statically_known_true(count <= odds.shape[-1]):
+        return NotImplemented
+    odds = odds.detach()
+    scores = odds / aten.exponential(torch.empty_like(odds))
+    chosen = scores.argmax(-1, keepdim=True) if count == 1 else scores.topk(count).indices
+    worst = torch.where((odds >= 0) & (odds < math.inf), (odds > 0).int(), 2).amax(-1, keepdim=True)
+    return (chosen + torch.arange(1, device=odds.device)[(worst - 1).abs()]).contiguous()
+
+
+def _normal_around(mean: Tensor, std: float = 1.0, *, generator: Any = None) -> Any:
+    """Eager draws around zero, rounds, and adds the mean."""
+    if generator is not None or not isinstance(std, int | float) or std < 0 or not mean.is_floating_point():
+        return NotImplemented
+    return aten.normal_functional(torch.empty_like(mean, memory_format=torch.contiguous_format), 0.0, std) + mean
+
+
+def _dropout_of_all_or_nothing(x: Tensor, p: float, train: bool | None) -> Any:
+    """These two cases draw no random number."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    if isinstance(p, int | float) and p == 1:
+        return torch.zeros_like(x), torch.zeros_like(x, dtype=torch.bool)
+    return NotImplemented
 
 
 def _softmax(x: Tensor, dim: int, half_to_float: bool, take_log: bool = False) -> Any:
@@ -186,6 +222,11 @@ def _statistics_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
     return next((parameter.dtype for parameter in parameters if parameter is not None), x.dtype)
 
 
+_RANDOM: dict[OpOverload, Callable[..., Any]] = {
+    aten.multinomial.default: _multinomial,
+    aten.normal.Tensor_float: _normal_around,
+    aten.native_dropout.default: _dropout_of_all_or_nothing,
+}
 _COMPOUND: dict[OpOverload, Callable[..., Any]] = {
     aten._softmax.default: _softmax,
     aten._log_softmax.default: partial(_softmax, take_log=True),

@@ -218,6 +218,8 @@ _ROWS = (
     _call("fast_log_sigmoid", 1, Kind.FLOAT, torch.nn.functional.logsigmoid, 13),
     _call("fast_sin", 1, Kind.FLOAT, torch.sin, 2),
     _call("fast_cos", 1, Kind.FLOAT, torch.cos, 2),
+    _call("fast_tan", 1, Kind.FLOAT, torch.tan, 5),
+    _call("fast_log", 1, Kind.FLOAT, torch.log, 2),
     # These are only good enough for a result of 16 bits or fewer.
     _call("fast_expm1", 1, Kind.FLOAT, torch.expm1, 7),
     _call("fast_silu", 1, Kind.FLOAT, torch.nn.functional.silu, 6),

@@ -7,7 +7,6 @@ An op is split only where the result is known to be eager's.
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -15,17 +14,15 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fx_fuser.compat.internals import OpOverload
-from fx_fuser.ir.dtypes import compute_dtype
-from fx_fuser.ir.tensor.build import represent
-from fx_fuser.passes.convert.rules.random import BERNOULLI, BERNOULLI_EACH, NORMAL, UNIFORM
-from fx_fuser.passes.convert.sizes import expression, has_hint, hint
+from fx_fuser.ir.tensor.build import IllFormed, require
+from fx_fuser.passes.convert.converter import REFUSAL
+from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.graph.aliases import base_of
 from fx_fuser.passes.graph.schemas import named_arguments
 from fx_fuser.passes.graph.symints import SizeSpeller
-from fx_fuser.runtime.devices import device_of
-from fx_fuser.runtime.random import draw_shifts, is_dropout_known, reserve_random
-from fx_fuser.target import VECTOR_BYTES
+from fx_fuser.passes.graph.editing import insert
+from fx_fuser.passes.joint.samplers import RANDOM_OPS, Sampler, sampler_of
+from fx_fuser.runtime.random import draw_shifts, reserve_random
 
 aten = torch.ops.aten
 
@@ -37,26 +34,6 @@ _library.impl("draw_shifts", draw_shifts, "CompositeExplicitAutograd")
 _RESERVE, _DRAW = torch.ops.fx_fuser.reserve_random.default, torch.ops.fx_fuser.draw_shifts.default
 
 MUST_BE_ALIGNED = "fx_fuser_must_be_aligned"  # in the meta of an input whose address decides a mask
-
-_BLOCK = 256  # threads, in eager's kernels
-_SINGLE_OR_LESS = (torch.float32, torch.float16, torch.bfloat16)
-_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_UNIFORMS = (aten.rand.default, aten.rand_like.default, aten.uniform.default)
-_NORMALS = (aten.randn.default, aten.randn_like.default, aten.normal_functional.default, aten.normal.float_float)
-_RANDOM = (*_UNIFORMS, *_NORMALS, aten.bernoulli.p, aten.bernoulli.default, aten.native_dropout.default)
-
-
-@dataclass(frozen=True, slots=True)
-class _Sampler:
-    """How eager fills a tensor: the arguments of a pure op."""
-
-    op: OpOverload
-    parameters: tuple[Any, ...]
-    result: Tensor
-    order: Sequence[int]
-    threads: int
-    width: int = 1
-    words: int | None = None  # how far the generator moves, where the count does not decide that
 
 
 def bypass_dispatcher(graph: fx.Graph) -> None:
@@ -73,60 +50,25 @@ def split_random_ops(graph: fx.Graph, device_type: str, replayed: bool = False) 
 
     A graph that will be `replayed` can take nothing from the host, and draws all that it needs on the device.
     """
-    if not any(node.target in _RANDOM for node in graph.nodes):
+    if not any(node.target in RANDOM_OPS for node in graph.nodes):
         return
     sizes = SizeSpeller(graph)
     for node in graph.find_nodes(op="placeholder"):  # to measure any other tensor would force it into memory
         sizes.notice(node)
     splitter = _Splitter(graph, sizes, replayed)
     for node in list(graph.nodes):
-        if node.target not in _RANDOM or not (sampler := _sampler(node, device_type)):
+        if node.target not in RANDOM_OPS:
             continue
-        if not all(sizes.can_spell(expression(size)) for size in sampler.result.shape):
+        try:
+            sampler = sampler_of(node, device_type)
+            is_spelled = all(sizes.can_spell(expression(size)) for size in sampler.result.shape)
+            require(is_spelled, "its size cannot be computed from the graph's arguments")
+        except IllFormed as refusal:
+            node.meta[REFUSAL] = str(refusal)
             continue
         if node.target is aten.native_dropout.default and sampler.width > 1:
             base_of(node.all_input_nodes[0]).meta[MUST_BE_ALIGNED] = True
         splitter.split(node, sampler)
-
-
-def _sampler(node: fx.Node, device_type: str) -> _Sampler | None:
-    traced: Any = node.meta.get("val")
-    result = traced[0] if isinstance(traced, list | tuple) else traced
-    given = named_arguments(node)
-    if not _is_plain(result) or result.device.type != device_type or given.get("generator") is not None:
-        return None
-    if any(isinstance(given.get(name), fx.Node) for name in ("p", "from", "to", "mean", "std", "train")):
-        return None
-    target = device_of(result.device).target
-    threads = target.sm_count * (target.threads_per_sm // _BLOCK) * _BLOCK
-    if node.target is aten.native_dropout.default:
-        return _dropout(given["input"].meta["val"], traced[1], given["p"], given["train"], threads)
-    if given.get("pin_memory") or result.numel() * result.itemsize >= 2**31:  # eager fills more in several pieces
-        return None
-    order, is_single = _memory_order(result), result.dtype in _SINGLE_OR_LESS
-    if node.target in _UNIFORMS and is_single:
-        low, high, limit = given.get("from", 0.0), given.get("to", 1.0), torch.finfo(result.dtype).max
-        if -limit <= low <= high <= limit and high - low <= limit:
-            return _Sampler(UNIFORM, (low, high), result, order, threads)
-    elif node.target in _NORMALS and is_single and given.get("std", 1.0) >= 0:
-        return _Sampler(NORMAL, (given.get("mean", 0.0), given.get("std", 1.0)), result, order, threads)
-    elif node.target is aten.bernoulli.p and (is_single or result.dtype in _INTEGERS) and 0 <= given["p"] <= 1:
-        return _Sampler(BERNOULLI, (represent(given["p"], torch.float32),), result, order, threads)
-    elif node.target is aten.bernoulli.default and is_single:
-        return _Sampler(BERNOULLI_EACH, (given["self"],), result, range(result.dim()), threads=0, words=12)
-    return None
-
-
-def _dropout(x: Tensor, mask: Tensor, p: float, train: bool | None, threads: int) -> _Sampler | None:
-    if train is False or not 0 <= p < 1 or x.dtype not in (*_SINGLE_OR_LESS, torch.float64) or not _is_plain(x):
-        return None
-    offset = hint(x.storage_offset())
-    if offset * x.itemsize % VECTOR_BYTES or not is_dropout_known(x.device):
-        return None
-    keep = (represent(1.0 - p, compute_dtype(x.dtype)),)
-    if not _is_dense(x):
-        return _Sampler(BERNOULLI, keep, mask, range(x.dim()), threads)
-    return _Sampler(BERNOULLI, keep, mask, _memory_order(x), threads, width=VECTOR_BYTES // x.itemsize)
 
 
 class _Splitter:
@@ -135,7 +77,7 @@ class _Splitter:
         self._shifts: dict[torch.device, fx.Node] = {}
         self._serial = 0
 
-    def split(self, node: fx.Node, sampler: _Sampler) -> None:
+    def split(self, node: fx.Node, sampler: Sampler) -> None:
         graph, result = self._graph, sampler.result
         with graph.inserting_before(node):
             size = [self._sizes.spell(expression(extent)) for extent in result.shape]
@@ -145,6 +87,8 @@ class _Splitter:
             sample.meta = {**node.meta, "val": result}
             if node.target is aten.native_dropout.default:
                 self._apply_mask(node, sample, keep=sampler.parameters[0])
+            elif node.meta["val"].is_complex():  # a copy, since the caller must not get a view
+                sample = insert(node, aten.clone.default, insert(node, aten.view_as_complex.default, sample))
         node.replace_all_uses_with(sample)
         graph.erase_node(node)
 
@@ -160,13 +104,13 @@ class _Splitter:
             user.replace_all_uses_with(replacement)
             self._graph.erase_node(user)
 
-    def _reserve(self, sampler: _Sampler, size: Sequence[fx.Node | int]) -> list[fx.Node | None]:
+    def _reserve(self, sampler: Sampler, size: Sequence[fx.Node | int]) -> list[fx.Node | None]:
         words: Any = sampler.words
         if words is None:
             compute = self._sizes.compute
             count = reduce(lambda a, b: compute(operator.mul, a, b), size, 1)
-            rounded_up = compute(operator.add, count, 4 * sampler.threads - 1)
-            words = compute(operator.mul, compute(operator.floordiv, rounded_up, 4 * sampler.threads), 4)
+            turn = sampler.elements_per_counter * sampler.threads
+            words = compute(operator.mul, compute(operator.floordiv, compute(operator.add, count, turn - 1), turn), 4)
         self._serial += 1
         device = sampler.result.device
         reservation = self._graph.call_function(_RESERVE, (device, words, self._serial))
@@ -191,24 +135,3 @@ class _Splitter:
 def _integer(like: Tensor, device: torch.device | str) -> Tensor:
     with like.fake_mode:  # type: ignore[attr-defined]
         return torch.empty((), dtype=torch.int64, device=device)
-
-
-def _is_plain(x: object) -> bool:
-    """Whether it is a traced, strided tensor that has elements, and whose sizes do not depend on data."""
-    if not isinstance(x, Tensor) or not hasattr(x, "fake_mode") or x.layout != torch.strided or x.is_nested:
-        return False
-    return all(map(has_hint, (*x.shape, *x.stride(), x.storage_offset()))) and 0 not in map(hint, x.shape)
-
-
-def _memory_order(x: Tensor) -> list[int]:
-    return sorted(range(x.dim()), key=lambda axis: -hint(x.stride()[axis]))
-
-
-def _is_dense(x: Tensor) -> bool:
-    """Comparing symbolic sizes here leaves a guard, unless the answer holds for all of them."""
-    reach = 1
-    for axis in reversed(_memory_order(x)):
-        if hint(x.shape[axis]) != 1 and x.stride(axis) != reach:
-            return False
-        reach *= x.shape[axis]
-    return True

@@ -46,7 +46,25 @@ CASES = {
     "bernoulli": (lambda x: torch.empty_like(x).bernoulli_(0.3), (300, 1001), BF16),
     "bernoulli each": (torch.bernoulli, (51, 101), F32),
     "normal": (lambda x: torch.empty_like(x).normal_(0.5, 2.0), (1100, 1001), F32),
+    "normal around a tensor": (lambda x: torch.normal(x.t(), 0.5), (41, 24), F32),
+    "normal complex": (lambda x: torch.view_as_real(torch.randn_like(x.t().cfloat())), (41, 24), F32),
+    "rand complex": (lambda x: torch.view_as_real(torch.rand_like(x.cfloat())), (300, 1001), F32),
+    "exponential": (lambda x: torch.empty_like(x).exponential_(0.3), (1100, 1001), F32),
+    "exponential narrow": (lambda x: torch.empty_like(x.t()).exponential_(), (4, 50), BF16),
+    "cauchy": (lambda x: torch.empty_like(x).cauchy_(0.5, 0.3), (300, 1001), F32),
+    "geometric": (lambda x: torch.empty_like(x, dtype=torch.int64).geometric_(0.2), (300, 1001), F32),
+    "log_normal": (lambda x: torch.empty_like(x).log_normal_(0.1, 0.5), (300, 1001), F32),
+    "randint": (lambda x: torch.randint(-7, 1000, x.shape, device=x.device), (1100, 1001), F32),
+    "randint of floats": (lambda x: torch.randint_like(x.t(), 200), (41, 24), BF16),
+    "randint in place": (lambda x: torch.empty_like(x, dtype=torch.uint8).random_(3, 256), (41, 24), F32),
+    "randint of two words": (lambda x: torch.randint(2**28, x.shape, device=x.device), (600, 1001), F32),
+    "randint of 63 bits": (lambda x: torch.randint(-5, 2**63 - 9, x.shape, device=x.device), (41, 24), F32),
+    "multinomial": (lambda x: torch.multinomial(x, 1), (40, 500), F32),
+    "multinomial narrow": (lambda x: torch.multinomial(x.t(), 1, replacement=True), (50, 40), BF16),
+    "multinomial of several": (lambda x: torch.multinomial(x, 5), (40, 100), F32),
 }
+# These go through the hardware's sine, tangent or logarithm, whose last bits the emulator does not have.
+APPROXIMATE = ("normal", "exponential", "cauchy", "geometric", "log_normal")
 
 
 def digest(result):
@@ -54,7 +72,7 @@ def digest(result):
 
 
 def samples(result):
-    """A few values from all over the tensor, for results that depend on the hardware's sine."""
+    """A few values from all over the tensor, for results that are approximate."""
     return result.flatten()[:: max(1, result.numel() // PREFIX)].tolist()
 
 

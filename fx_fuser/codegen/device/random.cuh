@@ -38,13 +38,17 @@ FXF_DEVICE i64 philox(u64 seed, u64 stream, u64 counter) {
   return half ? u64(d) << 32 | c : u64(b) << 32 | a;
 }
 
-// Eager turns a pair of words into normal numbers with the hardware's sine and cosine.
+// Eager turns words into its distributions with the hardware's approximate functions.
 template <class T> FXF_DEVICE T fast_sin(T x) { return sin(x); }
 template <class T> FXF_DEVICE T fast_cos(T x) { return cos(x); }
+template <class T> FXF_DEVICE T fast_tan(T x) { return tan(x); }
+template <class T> FXF_DEVICE T fast_log(T x) { return log(x); }
 
 #ifndef FXF_EMULATED
 FXF_DEVICE float fast_sin(float x) { return __sinf(x); }
 FXF_DEVICE float fast_cos(float x) { return __cosf(x); }
+FXF_DEVICE float fast_tan(float x) { return __tanf(x); }
+FXF_DEVICE float fast_log(float x) { return __logf(x); }
 #endif
 
 }  // namespace fxf

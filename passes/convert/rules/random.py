@@ -1,4 +1,4 @@
-"""Random tensors as pure functions of a seed and a counter. `passes/random.py` puts these ops in place of ATen's.
+"""Random tensors as pure functions of a seed and a counter. `joint/random.py` puts these ops in place of ATen's.
 
 Eager gives each of its threads one Philox stream, and the threads take the elements in turns. A rule works out which
 thread would have met an element, and at which word of its stream, so the values are eager's under any schedule.
@@ -23,6 +23,7 @@ from fx_fuser.ir.tensor.value import Value, apply, fma, gather, iota, lift, posi
 from fx_fuser.passes.convert.registry import Call, rule
 
 _WORD = 0xFFFFFFFF
+_EPSILON = torch.finfo(torch.float32).eps
 _library = torch.library.Library("fx_fuser", "FRAGMENT")
 
 # `order` lists the axes as they lie in memory, outermost first. `width` is eager's widest vector.
@@ -39,6 +40,12 @@ UNIFORM = _define("uniform", "float low, float high")
 NORMAL = _define("normal", "float mean, float std")
 BERNOULLI = _define("bernoulli", "float p")
 BERNOULLI_EACH = _define("bernoulli_each", "Tensor p")
+EXPONENTIAL = _define("exponential", "float rate")
+CAUCHY = _define("cauchy", "float median, float sigma")
+GEOMETRIC = _define("geometric", "float p")
+LOG_NORMAL = _define("log_normal", "float mean, float std")
+INTEGER = _define("integer", "SymInt low, SymInt high")
+WIDE_INTEGER = _define("wide_integer", "SymInt low, SymInt high")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,15 +70,15 @@ class _Draw:
         return where(self.owns_first, self.first, self.second)
 
 
-def _distribution(op: OpOverload) -> Callable[[Callable[..., Value]], object]:
-    """Registers a function of the `Call`, a `_Draw` and the op's own parameters."""
+def _distribution(op: OpOverload, words: int = 1) -> Callable[[Callable[..., Value]], object]:
+    """Registers a function of the `Call`, a `_Draw` and the op's own parameters. An element takes `words` words."""
 
     def register(function: Callable[..., Value]) -> object:
         sources = _SOURCE.count(",") + 1
 
         @rule(op, cheap=True)
         def convert(call: Call, *arguments: Any) -> Value:
-            return function(call, _draw(*arguments[:sources]), *arguments[sources:])
+            return function(call, _draw(words, *arguments[:sources]), *arguments[sources:])
 
         return convert
 
@@ -88,6 +95,10 @@ def _uniform(call: Call, draw: _Draw, low: float, high: float) -> Value:
 
 @_distribution(NORMAL)
 def _normal(call: Call, draw: _Draw, mean: float, std: float) -> Value:
+    return _box_muller(draw, mean, std)
+
+
+def _box_muller(draw: _Draw, mean: float, std: float) -> Value:
     """Box and Muller's transform makes two numbers from a pair."""
     radius = apply("sqrt", -2.0 * apply("log", _fraction(draw.first)))
     angle = _fraction(draw.second, whole=2 * math.pi)
@@ -109,8 +120,47 @@ def _bernoulli_each(call: Call, draw: _Draw, p: Value) -> Value:
     return gather(positions((2,), 0), [outcome])
 
 
+@_distribution(EXPONENTIAL)
+def _exponential(call: Call, draw: _Draw, rate: float) -> Value:
+    """Eager keeps the logarithm away from zero, which is not a value of the distribution."""
+    fraction = _fraction(draw.word)
+    logarithm = where(fraction >= 1 - _EPSILON / 2, -_EPSILON / 2, apply("fast_log", fraction))
+    return -1 / lift(rate, torch.float32) * logarithm
+
+
+@_distribution(CAUCHY)
+def _cauchy(call: Call, draw: _Draw, median: float, sigma: float) -> Value:
+    fraction = apply("fmax", apply("fmin", _fraction(draw.word), 1 - _EPSILON), _EPSILON)
+    return fma(apply("fast_tan", (fraction - 0.5) * math.pi), sigma, median)
+
+
+@_distribution(GEOMETRIC)
+def _geometric(call: Call, draw: _Draw, p: float) -> Value:
+    return apply("ceil", apply("fast_log", _fraction(draw.word)) / apply("log1p", lift(-p, torch.float32)))
+
+
+@_distribution(LOG_NORMAL)
+def _log_normal(call: Call, draw: _Draw, mean: float, std: float) -> Value:
+    return apply("fast_exp", _box_muller(draw, mean, std))
+
+
+@_distribution(INTEGER)
+def _integer(call: Call, draw: _Draw, low: Index, high: Index) -> Value:
+    return apply("fmod", draw.word, high - low) + low
+
+
+@_distribution(WIDE_INTEGER, words=2)
+def _wide_integer(call: Call, draw: _Draw, low: Index, high: Index) -> Value:
+    """The remainder of an unsigned 64-bit number, from that of its upper 63 bits, which an int64 holds."""
+    count = lift(high - low, torch.int64)
+    upper = apply("bitwise_left_shift", draw.first, 31) | apply("bitwise_right_shift", draw.second, 1)
+    half = apply("fmod", upper, count)
+    excess = half + (draw.second & 1) - (count - half)
+    return where(excess < 0, excess + count, excess) + low
+
+
 def _draw(
-    seed: Value | None, counter: Value | None, shift: Value, size: Shape, order: Sequence[int], threads: int, width: int
+    words: int, seed: Value | None, counter: Value | None, shift: Value, size: Shape, order: Sequence[int], threads: int, width: int
 ) -> _Draw:
     def tabulated(position: Callable[[_Place], Index]) -> Value:
         return iota(size, lambda index: position(_locate(index, size, order, threads, width)))
@@ -118,8 +168,8 @@ def _draw(
     # Neighbours differ only in the lane. Keeping it apart lets nvcc see that they share a counter.
     lane = tabulated(lambda place: place.lane)
     start = shift if counter is None else shift + counter
-    block = start + tabulated(lambda place: place.used // 4) + apply("bitwise_right_shift", lane, 2)
-    word = tabulated(lambda place: place.used % 4) + lane
+    block = start + tabulated(lambda place: words * place.used // 4) + apply("bitwise_right_shift", lane, 2)
+    word = tabulated(lambda place: words * place.used % 4) + lane
     arguments = lift(0, torch.int64) if seed is None else seed, tabulated(lambda place: place.thread), block
     pair = where((word & 2).eq(0), apply("philox_low", *arguments), apply("philox_high", *arguments))
     return _Draw(pair & _WORD, apply("bitwise_right_shift", pair, 32) & _WORD, (word & 1).eq(0))

@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+import fx_fuser
 from fx_fuser.backend import compile_module
 from fx_fuser.ir.philox import philox
 from fx_fuser.options import Options
@@ -77,8 +78,8 @@ def test_the_emulator_gives_what_eager_gave_on_a_gpu(name, monkeypatch):
     function, shape, dtype = recording.CASES[name]
     result, expected = Compiled(function)(recording.ramp(shape, dtype)), recorded["cases"][name]
     assert sum(reserved) == expected["words"]
-    assert recording.samples(result) == pytest.approx(expected["samples"], abs=2e-5)
-    assert name == "normal" or recording.digest(result) == expected["digest"]
+    assert recording.samples(result) == pytest.approx(expected["samples"], abs=2e-5, rel=2e-5)
+    assert name.startswith(recording.APPROXIMATE) or recording.digest(result) == expected["digest"]
 
 
 def distributions(x):
@@ -134,8 +135,8 @@ def test_dynamic_shapes_give_the_masks_of_static_ones(device):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: dropout(x[1:], 0.5), lambda x: torch.rand_like(x, dtype=F64), lambda x: torch.normal(x, 2.0)],
-    ids=["misaligned", "double", "tensor mean"],
+    [lambda x: dropout(x[1:], 0.5), lambda x: torch.rand_like(x, dtype=F64), lambda x: torch.normal(2.0, x)],
+    ids=["misaligned", "double", "tensor deviation"],
 )
 def test_what_cannot_be_matched_stays_on_aten(function, device):
     compiled, x = Compiled(function), torch.ones(65, device=device)
@@ -154,6 +155,27 @@ def test_an_argument_that_turns_up_misaligned_gets_the_mask_of_eager(device):
 def test_a_probability_above_one_is_an_error():
     with pytest.raises(Exception, match="out of range"):
         Compiled(recording.CASES["bernoulli each"][0])(torch.tensor([0.5, 1.5]))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a device-side assert ends the process's use of the GPU")
+def test_multinomial_refuses_odds_that_are_no_distribution():
+    compiled = Compiled(lambda odds: torch.multinomial(odds, 1))
+    assert compiled(torch.tensor([[0.0, 3, 0], [1e-30, 0, 0]])).tolist() == [[1], [0]]
+    for row in ([0.0, 0, 0], [1, -1, 1], [1, torch.inf, 1], [1, torch.nan, 1]):
+        with pytest.raises(Exception, match="out of range"):
+            compiled(torch.tensor([[1.0, 1, 1], row]))
+
+
+def test_a_refused_op_says_why(device):
+    report = fx_fuser.explain(lambda x: dropout(x[1:], 0.5).sin(), torch.ones(65, device=device))
+    assert "16-byte aligned" in report.fallbacks[0].reason
+
+
+def test_random_integers_follow_a_symbolic_bound(device):
+    compiled = Compiled(lambda x: torch.randint(-2, len(x), (300,), device=x.device), dynamic=True)
+    for length in (3, 7):
+        assert set(compiled(torch.ones(length, device=device)).tolist()) == set(range(-2, length))
+    assert (len(compiled.graphs), compiled.reservations()) == (1, 1)
 
 
 @needs_gpu
@@ -193,7 +215,7 @@ def test_the_order_with_random_ops_on_aten_is_kept():
     def function(x):
         q = dropout(x * 2, 0.1)
         attended = scaled_dot_product_attention(q, q, q, dropout_p=0.2)
-        return dropout(attended, 0.3), torch.randint(10, (50,), device="cuda"), torch.rand(9, device="cuda")
+        return dropout(attended, 0.3), torch.randperm(50, device="cuda"), torch.rand(9, device="cuda")
 
     assert_as_eager(Compiled(function), function, torch.randn(2, 4, 128, 64, dtype=BF16, device="cuda"))
 
