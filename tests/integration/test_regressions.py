@@ -5,6 +5,7 @@ import torch
 
 from tests.fuzz.program import Input, Program
 from tests.fuzz.run import Way, check
+from tests.support.watching import assert_like_eager
 
 
 def agrees(inputs, *lines, outputs=None, **way):
@@ -76,3 +77,13 @@ def test_a_scan_whose_results_are_indices():
 
 def test_a_column_reduction_whose_state_is_one_byte():
     agrees([tensor("x0", 25, 6, dtype=torch.int8)], "v0 = x0.amax(0)")
+
+
+def test_the_result_of_a_reduction_is_an_index_in_every_thread(device):
+    def fn(x, table):
+        return table[x.amin(0)], table[x.amax(0) * 2 - 4], table[(x.flatten().sum() > 0).long() - 6]
+
+    def build():
+        return fn, [(torch.randint(0, 5, (200, 40), device=device), torch.randn(5, device=device))]
+
+    assert_like_eager(build).assert_fused()

@@ -10,7 +10,7 @@ from fx_fuser.codegen.stores import Writer
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.loop.nest import Reducing
-from fx_fuser.ir.loop.scalars import Accumulate
+from fx_fuser.ir.loop.scalars import Accumulate, Checked
 from fx_fuser.schedule.resources import state_bytes
 from fx_fuser.schedule.teams import team_shape
 
@@ -25,6 +25,8 @@ class Team:
         self._frame, self._level, self._kept = frame, level, kept
         self._values, self._builder = frame.values, frame.values.builder
         self._layout = Layout.whole(kept)
+        # Every thread checks an index, so in `table[x.amin(0)]` none may be left with a partial result.
+        self._checks_results = any(check.stage for check in frame.nest.part.find(Checked))
         self._shape, self._type = team_shape(frame.schedule, level.axes), team_type(frame, level.axes)
 
     def declare(self, state: Accumulate) -> None:
@@ -60,7 +62,7 @@ class Team:
                 self._builder.add(Publish(array, Call(code("{}::publish({}, {})", self._type, entry, place))))
         with layout.each(positioned=False):
             for entry, array, place in zip(entries, arrays, places, strict=True):
-                whole = code("{}::collect({}, {})", self._type, place, str(for_all).lower())
+                whole = code("{}::collect({}, {})", self._type, place, str(for_all or self._checks_results).lower())
                 self._builder.add(Collect(array, reach, Assign(entry, whole)))
 
     def store_results(self, first: Sequence[Index]) -> None:
