@@ -144,8 +144,7 @@ def _log_normal(given: dict[str, Any], dtype: torch.dtype) -> _Fill:
 def _integer(given: dict[str, Any], dtype: torch.dtype) -> _Fill:
     """A symbolic bound leaves guards: that it fits the dtype, and on which side of `_WIDE_RANGE` it lies."""
     _require_dtype(dtype, (*_SINGLE_OR_LESS, torch.float64, *_INTEGERS))
-    bounds = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
-    require(bounds[1] is not None, "it has no upper bound")
+    bounds: tuple[Any, Any] = given.get("low", 0), given["high"]
     low, high = (bound.meta["val"] if isinstance(bound, fx.Node) else bound for bound in bounds)
     require(has_hint(low) and has_hint(high), "its bounds depend on data")
     if dtype.is_floating_point:
@@ -167,7 +166,7 @@ _FILLS: dict[Any, Callable[[dict[str, Any], torch.dtype], _Fill]] = {
     **dict.fromkeys((aten.rand.default, aten.rand_like.default, aten.uniform.default), _uniform),
     **dict.fromkeys((aten.randn.default, aten.randn_like.default), _normal),
     **dict.fromkeys((aten.normal_functional.default, aten.normal.float_float), _normal),
-    **dict.fromkeys((aten.randint.default, aten.randint.low, aten.random.to, getattr(aten.random, "from")), _integer),
+    **dict.fromkeys((aten.randint.default, aten.randint.low), _integer),
     **dict.fromkeys((aten.randint_like.default, aten.randint_like.low_dtype), _integer),
     aten.bernoulli.p: _bernoulli,
     aten.exponential.default: _exponential,

@@ -56,7 +56,6 @@ CASES = {
     "log_normal": (lambda x: torch.empty_like(x).log_normal_(0.1, 0.5), (300, 1001), F32),
     "randint": (lambda x: torch.randint(-7, 1000, x.shape, device=x.device), (1100, 1001), F32),
     "randint of floats": (lambda x: torch.randint_like(x.t(), 200), (41, 24), BF16),
-    "randint in place": (lambda x: torch.empty_like(x, dtype=torch.uint8).random_(3, 256), (41, 24), F32),
     "randint of two words": (lambda x: torch.randint(2**28, x.shape, device=x.device), (600, 1001), F32),
     "randint of 63 bits": (lambda x: torch.randint(-5, 2**63 - 9, x.shape, device=x.device), (41, 24), F32),
     "multinomial": (lambda x: torch.multinomial(x, 1), (40, 500), F32),

@@ -131,7 +131,7 @@ def polar(radius: Value, turn: Value) -> Complex:
 
 def sign(z: Complex) -> Complex:
     """The point of the unit circle in the direction of `z`, or zero."""
-    return choose(is_nonzero(z), z / absolute(z), _like(0, z))
+    return choose(is_nonzero(z), z.map(lambda part: part / absolute(z)), _like(0, z))
 
 
 def reciprocal(z: Complex) -> Complex:
@@ -243,7 +243,7 @@ def asin(z: Complex) -> Complex:
     below, above = _roots(z)
     near = apply("atan2", z.real, below.real * above.real - below.imag * above.imag)
     real = where(_is_huge(z), apply("atan2", z.real, _abs(z.imag)), near)
-    return Complex(where(z.real.eq(0), z.real, real), _height(z))
+    return Complex(where(z.real.eq(0), z.real, real), where(_is_endless(z), z.real, _height(z)))
 
 
 def acos(z: Complex) -> Complex:
@@ -273,7 +273,7 @@ def atanh(z: Complex) -> Complex:
     far = where(is_inf(z), 0, x / absolute(z) / absolute(z))
     real = where(_is_huge(z), far, where(x.eq(0), x, where(x.eq(1) & (_abs(y) < 1), at_one, near)))
     turn = 0.5 * apply("atan2", 2 * y, (1 - x) * (1 + x) - y * y)
-    quarter = where(apply("isnan", y), y, _copysign(lift(math.pi / 2, x.dtype), y))
+    quarter = where(is_nan(z) & ~apply("isinf", y), math.nan, _copysign(lift(math.pi / 2, x.dtype), y))
     return Complex(_copysign(real, z.real), where(_is_huge(z), quarter, turn))
 
 
@@ -287,8 +287,9 @@ FUNCTIONS: dict[str, Callable[[Complex], Complex]] = {
 
 
 def _inverse(z: Complex) -> Complex:
-    """`1 / z` as C defines it: zero for every infinity."""
-    return choose(is_inf(z), _like(0, z), _like(1, z) / z)
+    """`1 / z` as C defines it: zero for every infinity, and an infinity of the real part's sign for zero."""
+    finite = choose(is_nonzero(z), _like(1, z) / z, lift_complex(complex(0, math.nan), z.part_dtype) + 1 / z.real)
+    return choose(is_inf(z), _like(0, z), finite)
 
 
 def _roots(z: Complex) -> tuple[Complex, Complex]:
@@ -308,6 +309,11 @@ def _height(z: Complex) -> Value:
     near = apply("asinh", below.real * above.imag - below.imag * above.real)
     far = apply("log", absolute(z.map(lambda part: part * 0.5))) + math.log(4)
     return _copysign(where(_is_huge(z), far, near), z.imag)
+
+
+def _is_endless(z: Complex) -> Value:
+    """Whether `z` is infinitely far along the real axis, on no known side of it."""
+    return apply("isinf", z.real) & apply("isnan", z.imag)
 
 
 def _is_huge(z: Complex) -> Value:

@@ -136,7 +136,7 @@ def _cauchy(call: Call, draw: _Draw, median: float, sigma: float) -> Value:
 
 @_distribution(GEOMETRIC)
 def _geometric(call: Call, draw: _Draw, p: float) -> Value:
-    return apply("ceil", apply("fast_log", _fraction(draw.word)) / apply("log1p", lift(-p, torch.float32)))
+    return apply("ceil", apply("fast_log", _fraction(draw.word)) / apply("fast_log", 1 - lift(p, torch.float32)))
 
 
 @_distribution(LOG_NORMAL)
@@ -160,7 +160,14 @@ def _wide_integer(call: Call, draw: _Draw, low: Index, high: Index) -> Value:
 
 
 def _draw(
-    words: int, seed: Value | None, counter: Value | None, shift: Value, size: Shape, order: Sequence[int], threads: int, width: int
+    words: int,
+    seed: Value | None,
+    counter: Value | None,
+    shift: Value,
+    size: Shape,
+    order: Sequence[int],
+    threads: int,
+    width: int,
 ) -> _Draw:
     def tabulated(position: Callable[[_Place], Index]) -> Value:
         return iota(size, lambda index: position(_locate(index, size, order, threads, width)))

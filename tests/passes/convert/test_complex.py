@@ -1,9 +1,13 @@
 """Complex tensors through the backend: values, gradients, strides and aliasing, with no op left to ATen."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
 import fx_fuser
+from tests.data import record_complex as recording
 from tests.support.watching import assert_like_eager
 
 
@@ -95,3 +99,23 @@ def test_an_fft_is_a_library_call_between_kernels(device):
     assert_like_eager(lambda: (convolve, [arguments])).assert_fused()
     report = fx_fuser.explain(convolve, *arguments)
     assert (len(report.kernels), len(report.library_calls), len(report.fallbacks)) == (3, 2, 0)
+
+
+def test_edge_values_are_those_of_eager_on_a_gpu(device):
+    z = recording.edges(device)
+    if device == "cuda":
+        expected = recording.results(z)
+    else:
+        recorded = json.loads(Path(recording.__file__).with_name("eager_complex.json").read_text())["cases"]
+        expected = {name: torch.tensor(list(map(float, text.split()))).view(-1, 2) for name, text in recorded.items()}
+    actual, wrong = torch.compile(recording.results, backend="fx_fuser", fullgraph=True)(z), []
+    for name, want in expected.items():
+        got = actual[name]
+        size = want.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+        floor = 2e-30 if name in ("atan", "atanh") else 1e-37  # eager's adds 1e-30 to 1, and so loses it
+        is_right = (got == want) | (got.isnan() & want.isnan()) | ((got - want).abs() <= 4e-6 * size + floor)
+        wrong += [
+            f"{name} at {i}, {z[i]}: {got[i].tolist()} for {want[i].tolist()}"
+            for i in (~is_right).any(1).nonzero()[:, 0]
+        ]
+    assert not wrong, "\n".join(wrong)
