@@ -39,7 +39,7 @@ _STOCK = (
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     """The table to hand to AOTAutograd or `make_fx`."""
     scatters = {op: partial(_scatter_into_copy, op) for op in (aten.slice_scatter.default, aten.select_scatter.default)}
-    return {**get_decompositions(_STOCK), **_COMPOUND, **_RANDOM, **scatters}  # type: ignore[dict-item]
+    return {**get_decompositions(_STOCK), **_COMPOUND, **_RANDOM, **_ZEROS, **scatters}  # type: ignore[dict-item]
 
 
 def is_inside_compound(node: fx.Node) -> bool:
@@ -227,6 +227,8 @@ _RANDOM: dict[OpOverload, Callable[..., Any]] = {
     aten.normal.Tensor_float: _normal_around,
     aten.native_dropout.default: _dropout_of_all_or_nothing,
 }
+# Autograd marks a gradient as zero and gives it no memory, which a kernel could not read.
+_ZEROS = {aten._efficientzerotensor.default: aten.zeros.default}
 _COMPOUND: dict[OpOverload, Callable[..., Any]] = {
     aten._softmax.default: _softmax,
     aten._log_softmax.default: partial(_softmax, take_log=True),

@@ -4,7 +4,7 @@ An op takes operands of one compute type: bool, an integer, float32 or float64. 
 formats, reached only through `Cast`, so every rounding is written out in the IR.
 
 Each op gives the answer of eager on CUDA, except the `fast_` ones, whose bounds are in docs/numerics.md. Functions
-that CUDA's libm lacks are in codegen/device/math.cuh.
+that CUDA's libm lacks are in codegen/device/math.cuh and special.cuh.
 """
 
 from collections.abc import Callable
@@ -155,6 +155,8 @@ _ROWS = (
     Op("signbit", 1, Kind.ANY, "sign_bit({0})", torch.signbit, result=torch.bool),
     _call("copysign", 2, Kind.FLOAT, torch.copysign),
     _call("nextafter", 2, Kind.FLOAT, torch.nextafter, 12),
+    _call("mantissa", 1, Kind.FLOAT, lambda x: torch.frexp(x).mantissa, 6),
+    Op("exponent", 1, Kind.FLOAT, "binary_exponent({0})", lambda x: torch.frexp(x).exponent, 6, result=torch.int32),
     Op("isnan", 1, Kind.FLOAT, "isnan({0})", torch.isnan, result=torch.bool),
     Op("isinf", 1, Kind.FLOAT, "isinf({0})", torch.isinf, result=torch.bool),
     Op("isfinite", 1, Kind.FLOAT, "isfinite({0})", torch.isfinite, result=torch.bool),
@@ -197,6 +199,8 @@ _ROWS = (
     _call("log_ndtr", 1, Kind.FLOAT, special.log_ndtr, 80),
     _call("lgamma", 1, Kind.FLOAT, torch.lgamma, 80),
     _call("digamma", 1, Kind.FLOAT, torch.digamma, 120),
+    _call("trigamma", 1, Kind.FLOAT, partial(torch.polygamma, 1), 120),
+    _call("zeta", 2, Kind.FLOAT, special.zeta, 800),
     Op("i0", 1, Kind.FLOAT, "bessel_i0({0})", torch.i0, 40),
     Op("i1", 1, Kind.FLOAT, "bessel_i1({0})", special.i1, 40),
     # Activations, by eager's formulas. A backward takes the gradient and then the forward's input.

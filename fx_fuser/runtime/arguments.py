@@ -93,6 +93,11 @@ def as_view_of(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return other.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself if its address suits vector loads, and else a copy."""
+    return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
+
+
 def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether two elements may have one address. It errs only towards yes."""
     reach = 1

@@ -27,3 +27,11 @@ def become(node: fx.Node, op: OpOverload, *args: Any, **kwargs: Any) -> None:
     """Make the node compute the same value in another way."""
     node.target, node.args, node.kwargs = op, args, kwargs
     node.meta.pop("original_aten", None)
+
+
+def set_argument(node: fx.Node, place: int, name: str, value: Any) -> None:
+    """Change one argument of a call, whether the node passes it by position or by name."""
+    if place < len(node.args):
+        node.update_arg(place, value)
+    else:
+        node.update_kwarg(name, value)

@@ -14,6 +14,7 @@ from torch import fx
 from fx_fuser.compat.internals import OpOverload, unset_fake_temporarily
 from fx_fuser.ir.traversal import postorder
 from fx_fuser.passes.graph.aliases import is_unpacking
+from fx_fuser.passes.graph.editing import set_argument
 from fx_fuser.passes.graph.schemas import named_arguments
 
 _MASKS = ("attn_bias", "attn_mask")
@@ -27,7 +28,7 @@ def densify_masks(graph: fx.Graph) -> None:
         mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
         if isinstance(mask, fx.Node) and _repeats_along_keys(mask.meta.get("example_value")):
             with graph.inserting_before(node):
-                _set_argument(node, 3, "attn_mask", graph.call_method("contiguous", (mask,)))
+                set_argument(node, 3, "attn_mask", graph.call_method("contiguous", (mask,)))
             # What follows was traced with the contiguous result of plain matmuls.
             with graph.inserting_after(node):
                 result = graph.call_method("contiguous", (node,))
@@ -56,8 +57,8 @@ def fold_constant_masks(graph: fx.Graph) -> None:
             lengths = [given[side].meta["val"].shape[-2] for side in ("query", "key")]
             patterns[mask] = _pattern(mask, *lengths)
         if patterns[mask] == "open" or (patterns[mask] and _is_positive(given["scale"])):
-            _set_argument(node, list(given).index(name), name, None)
-            _set_argument(node, list(given).index("is_causal"), "is_causal", patterns[mask] == "causal")
+            set_argument(node, list(given).index(name), name, None)
+            set_argument(node, list(given).index("is_causal"), "is_causal", patterns[mask] == "causal")
 
 
 def _is_positive(scale: Any) -> bool:
@@ -95,10 +96,3 @@ def _is_constant_op(node: fx.Node) -> bool:
     name = _qualified_name(node)
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return name.startswith(("aten::", "prims::")) and "empty" not in name and not is_random
-
-
-def _set_argument(node: fx.Node, place: int, name: str, value: Any) -> None:
-    if place < len(node.args):
-        node.update_arg(place, value)
-    else:
-        node.update_kwarg(name, value)

@@ -18,9 +18,9 @@ from fx_fuser.ir.tensor.build import IllFormed, require
 from fx_fuser.passes.convert.converter import REFUSAL
 from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.graph.aliases import base_of
+from fx_fuser.passes.graph.editing import insert
 from fx_fuser.passes.graph.schemas import named_arguments
 from fx_fuser.passes.graph.symints import SizeSpeller
-from fx_fuser.passes.graph.editing import insert
 from fx_fuser.passes.joint.samplers import RANDOM_OPS, Sampler, sampler_of
 from fx_fuser.runtime.random import draw_shifts, reserve_random
 

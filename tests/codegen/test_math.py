@@ -103,6 +103,14 @@ CORRECTLY_ROUNDED = {
 CANCELLING = ("gelu", "silu_backward", "lgamma", "digamma", "logaddexp", "sinc")
 
 
+def is_compared(op, a, b, c):
+    """Where the first term of zeta's series leaves the range, eager's answer differs between a CPU and a GPU."""
+    if op.name != "zeta":
+        return True
+    first = b.pow(-a).abs()
+    return (a <= 1) | ~((first < torch.finfo(a.dtype).tiny) | first.isinf() | (a > 1e30))
+
+
 def disagreements(op, actual, expected, first_operand):
     if not actual.is_floating_point():
         return actual != expected
@@ -125,7 +133,7 @@ def test_every_op_matches_aten_on_edge_values(dtype, device):
     for op, actual in zip(ops, results, strict=True):
         expected = reference(op, operands[: op.arity])
         assert expected.dtype == actual.dtype, op
-        wrong = disagreements(op, actual, expected, operands[0]).nonzero()[:, 0].tolist()
+        wrong = (disagreements(op, actual, expected, operands[0]) & is_compared(op, *operands)).nonzero()[:, 0].tolist()
         cases = {tuple(str(x[i].item()) for x in operands[: op.arity]): i for i in wrong}
         for case, i in list(cases.items())[:4]:
             failures.append(f"{op}({', '.join(case)}) is {actual[i].item()}, not {expected[i].item()}")

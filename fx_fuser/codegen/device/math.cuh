@@ -299,6 +299,20 @@ FXF_DEVICE T polynomial(T x, double constant, Higher... higher) {
 
 }  // namespace element
 
+// The two results of `frexp`.
+template <class T>
+FXF_DEVICE T mantissa(T x) {
+  int power;
+  return frexp(x, &power);
+}
+
+template <class T>
+FXF_DEVICE int binary_exponent(T x) {
+  int power;
+  frexp(x, &power);
+  return power;
+}
+
 // Starts from the nearer end, so that both ends are exact.
 template <class T>
 FXF_DEVICE T interpolate(T from, T to, T weight) {
@@ -322,32 +336,6 @@ template <class T>
 FXF_DEVICE T sinc(T x) {
   const T angle = T(element::pi) * x;
   return x == 0 ? 1 : sin(angle) / angle;
-}
-
-template <class T>
-FXF_DEVICE T log_ndtr(T x) {
-  const T scaled = x * T(element::sqrt_half);
-  return x < -1 ? fma(-scaled, scaled, log(erfcx(-scaled) / 2)) : log1p(-erfc(scaled) / 2);
-}
-
-// Eager divides one infinity by another here.
-template <class T> FXF_DEVICE T bessel_i0(T x) { return isinf(x) ? quiet_nan<T>() : cyl_bessel_i0(x); }
-template <class T> FXF_DEVICE T bessel_i1(T x) { return isinf(x) ? quiet_nan<T>() : cyl_bessel_i1(x); }
-
-// Reflects a negative x, steps it up to 10, and sums the asymptotic series in the Bernoulli numbers.
-template <class T>
-FXF_DEVICE T digamma(T x) {
-  if (x == 0) return copysign(infinity<T>(), -x);
-  T correction = 0;
-  if (x < 0) {
-    if (x == trunc(x)) return quiet_nan<T>();
-    correction = -element::pi / tan(element::pi * (x - trunc(x)));
-    x = 1 - x;
-  }
-  for (; x < 10; x += 1) correction -= 1 / x;
-  const T z = 1 / (x * x);
-  const T series = element::polynomial(z, 1 / 12., -1 / 120., 1 / 252., -1 / 240., 1 / 132., -691 / 32760., 1 / 12.);
-  return log(x) - T(0.5) / x - z * series + correction;
 }
 
 // ---- Activations

@@ -3,9 +3,11 @@
 from fx_fuser.passes.convert.rules import (  # noqa: F401
     activations,
     arithmetic,
+    bags,
     casts,
     creation,
     foreach,
+    grid_sample,
     indexing,
     losses,
     movement,
@@ -15,6 +17,7 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
     pooling,
     random,
     reductions,
+    searching,
     views,
 )
 

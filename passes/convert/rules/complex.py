@@ -13,6 +13,7 @@ import torch
 
 from fx_fuser.compat.internals import OpOverload, dynamo_fma
 from fx_fuser.ir.dtypes import compute_dtype
+from fx_fuser.ir.index import Index
 from fx_fuser.ir.reducers import MAX, SUM
 from fx_fuser.ir.tensor import complex as cx
 from fx_fuser.ir.tensor import compound
@@ -181,6 +182,12 @@ def _power(call: Call, base: ComplexTerm, exponent: ComplexTerm) -> ComplexTerm:
         case -1:
             return cx.reciprocal(z)
     return 1 if base == 1 else cx.power(z, _wide(call, exponent))
+
+
+@complex_rule(aten.logspace)
+def _logspace(call: Call, start: ComplexTerm, end: ComplexTerm, steps: Index, base: ComplexTerm) -> Complex:
+    require(call.is_complex, "eager refuses its arguments")
+    return cx.power(_wide(call, base), _by_parts(aten.linspace.default, call, start, end, steps))
 
 
 @complex_rule(aten.ldexp.Tensor)

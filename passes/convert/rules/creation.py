@@ -1,11 +1,13 @@
 """Tensors made from nothing. An `empty` one holds zeros, which cost nothing until they are stored."""
 
+from dataclasses import replace
+
 import torch
 
 from fx_fuser.ir.index import Index
-from fx_fuser.ir.tensor.value import Value, fma, lift, positions, where
-from fx_fuser.passes.convert.operands import Scalar
-from fx_fuser.passes.convert.registry import Call, aten, prims, rule
+from fx_fuser.ir.tensor.value import Value, apply, fma, lift, positions, where
+from fx_fuser.passes.convert.operands import Scalar, rounded
+from fx_fuser.passes.convert.registry import Call, Result, aten, prims, rule
 
 
 @rule(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero, cheap=True)
@@ -44,7 +46,7 @@ def _iota(call: Call, length: Index, start: Index, step: Index, requires_grad: b
     return positions(call.shape, 0) * step + start
 
 
-@rule(aten.linspace.default, cheap=True)
+@rule(aten.linspace, cheap=True)
 def _linspace(call: Call, start: Scalar, end: Scalar, steps: Index) -> Scalar:
     """Each half counts from its own end, so that both ends are exact."""
     if steps == 1:
@@ -55,6 +57,14 @@ def _linspace(call: Call, start: Scalar, end: Scalar, steps: Index) -> Scalar:
     position = positions(call.shape, 0)
     from_last = (position - (steps - 1)).to(dtype)
     return where(position < steps // 2, fma(step, position.to(dtype), first), fma(step, from_last, last))
+
+
+@rule(aten.logspace)
+def _logspace(call: Call, start: Scalar, end: Scalar, steps: Index, base: Scalar) -> Value:
+    """Eager on CUDA rounds to a float result's type before it takes the power, and takes an integer's power in float32."""
+    first, last = (lift(x, call.dtype) for x in (start, end))
+    exact = replace(call, results=(Result(call.shape, call.dtype if call.dtype.is_floating_point else torch.float32),))
+    return apply("pow", rounded(base, exact.dtype), rounded(_linspace(exact, first, last, steps), exact.dtype))
 
 
 @rule(aten.eye, cheap=True)

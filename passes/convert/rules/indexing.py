@@ -55,7 +55,7 @@ def _add_into(base: Value, updates: Value, coordinates: Sequence[Value]) -> Valu
     return accumulate(base, updates, coordinates)
 
 
-def _overwrite(call: Call, base: Value, updates: Value, coordinates: Sequence[Value], axes: Iterable[int]) -> Value:
+def overwrite(call: Call, base: Value, updates: Value, coordinates: Sequence[Value], axes: Iterable[int]) -> Value:
     """A replacing scatter. Updates with the same coordinates along `axes` are rivals, and any of them may win.
 
     With deterministic algorithms on, each takes the value of its last rival, so the order of the writes cannot matter.
@@ -155,13 +155,34 @@ def _index_put(
 ) -> Value:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     values = values.to(x.dtype)
-    if len(given) == 1 and given[0][1].dtype == torch.bool and ix.product(values.shape) == 1:
-        (axis, mask), value = given[0], values.reshape(())
-        filled = (x.widen() + value.widen()).to(x.dtype) if adds else value
+    if len(given) == 1 and given[0][1].dtype == torch.bool:
+        axis, mask = given[0]
+        spread = _spread_over_mask(values, mask, axis, x.shape)
+        filled = (x.widen() + spread.widen()).to(x.dtype) if adds else spread
         return where(mask.place(x.rank, range(axis, axis + mask.rank)), filled, x)
     shape, coordinates = _advanced(x, indices)
     updates = values.reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)
-    return accumulate(x, updates, coordinates) if adds else _overwrite(call, x, updates, coordinates, dict(given))
+    return accumulate(x, updates, coordinates) if adds else overwrite(call, x, updates, coordinates, dict(given))
+
+
+def _spread_over_mask(values: Value, mask: Value, axis: int, shape: Shape) -> Value:
+    """The value that `x[..., mask] = values` has for each element of `x`, where the mask starts at `axis`.
+
+    With the mask [True, False, True] and the values [7, 9], the first element gets 7 and the last 9. Several values
+    must be as many as the mask selects, which is a device-side assert.
+    """
+    after = axis + mask.rank
+    rank = len(shape) - mask.rank + 1
+    values = values.reshape((*[1] * rank, *values.shape)[-rank:])
+    count, block = values.shape[axis], (*values.shape[:axis], *mask.shape, *values.shape[axis + 1 :])
+    if count == 1:
+        return values.reshape((*block[:axis], *[1] * mask.rank, *block[after:]))
+    require(ix.at_most(2, count), "it may have one value for all that its mask selects, or one for each")
+    size = ix.product(mask.shape)
+    taken = compound.scan(SUM, mask.reshape([size]).to(torch.int64), 0)
+    place = where(taken.select(0, size - 1).eq(count), apply("maximum", taken - 1, 0), count)
+    flat = resized(values.shape, axis, size)
+    return gather(values, along(axis, place.place(rank, [axis]), flat)).reshape(block)
 
 
 @rule(aten.index_add)
@@ -175,7 +196,7 @@ def _index_add(call: Call, x: Value, dim: int, index: Value, source: Value, alph
 def _index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
     x = at_least_1d(x)
     shape, coordinates = _rows(x, dim, index)
-    return _overwrite(call, x, source.expand(shape), coordinates, [axis_of(dim, x.rank)])
+    return overwrite(call, x, source.expand(shape), coordinates, [axis_of(dim, x.rank)])
 
 
 @rule(aten.index_fill)
@@ -207,7 +228,7 @@ def _scatter(
         return where(hit, updates if how is None else (element.widen() + updates.widen()).to(x.dtype), x)
     coordinates = along(axis, index, index.shape)
     if how is None:
-        return _overwrite(call, x, updates, coordinates, range(x.rank))
+        return overwrite(call, x, updates, coordinates, range(x.rank))
     return _reduce_into(x, updates, coordinates, how, include_self)
 
 

@@ -10,6 +10,7 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.reducers import MAX
 from fx_fuser.ir.tensor import compound
+from fx_fuser.ir.tensor.build import require
 from fx_fuser.ir.tensor.compound import count, inverse, total
 from fx_fuser.ir.tensor.value import Value, apply, fma, lift, where
 from fx_fuser.passes.convert.operands import Scalar, at_least_1d, axis_of, rounded
@@ -147,6 +148,25 @@ def _group_norm_backward(
     share = -rstd * inverse(grouped[2] * ix.product(space), x.dtype)
     correction = _line(call, x, mean, group_total(moment) * rstd * rstd * share, group_total(plain) * share)
     return fma(grad, rstd * gain, correction), total(moment * rstd, [0]), total(plain, [0])
+
+
+@rule(aten.native_group_norm)
+def _group_norm_of_nothing(call: Call, x: Value, *options: object) -> tuple[int, int, int]:
+    """Any other has been decomposed."""
+    require(0 in x.shape, "it was not decomposed")
+    return 0, 0, 0
+
+
+@rule(aten._weight_norm_interface_backward)
+def _weight_norm_backward(
+    call: Call, grad: Value, direction: Value, length: Value, norm: Value, dim: int
+) -> tuple[Value, Value]:
+    """The gradients of `direction` and `length` in `direction * length / norm`, which has a norm for each `dim`."""
+    grad, direction, kept = grad.widen(), direction.widen(), axis_of(dim, direction.rank)
+    along = total(grad * direction, [axis for axis in range(direction.rank) if axis != kept])
+    length, norm = (x.to(grad.dtype).reshape(along.shape) for x in (length, norm))
+    share = apply("reciprocal", norm)
+    return fma(direction, -(share * share * along), grad) * (length * share), along * share
 
 
 def _line(call: Call, x: Value, mean: Value, slope: Value, intercept: Value) -> Value:

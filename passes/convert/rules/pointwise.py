@@ -18,7 +18,7 @@ _CHEAP_INSTRUCTIONS = 32  # which takes in tanh and erf, and leaves out the spec
 
 # Ops that are a row of the IR's table under another name.
 _ROW_OF = {
-    **{f"special_{name}": name for name in ("erfcx", "ndtri", "log_ndtr", "i1", "xlog1py")},
+    **{f"special_{name}": name for name in ("erfcx", "ndtri", "log_ndtr", "i1", "xlog1py", "zeta")},
     "special_modified_bessel_i0": "i0",
     "special_modified_bessel_i1": "i1",
     "sgn": "sign",
@@ -181,6 +181,21 @@ def _entropy(call: Call, x: Value) -> Value:
 def _spherical_bessel_j0(call: Call, x: Value) -> Value:
     x = rounded(x, call.dtype)
     return where(apply("isinf", x), 0, where(x.eq(0), 1, apply("sin", x) / x))
+
+
+@rule(aten.polygamma)
+def _polygamma(call: Call, order: int, x: Value) -> Value:
+    n = static(order, "order")
+    require(n >= 0, "eager refuses a negative order")
+    if n < 2:
+        return _row(("digamma", "trigamma")[n], call, x)
+    factorial = apply("exp", apply("lgamma", lift(n + 1, call.opmath)))
+    return (factorial if n % 2 else -factorial) * apply("zeta", n + 1, rounded(x, call.dtype))
+
+
+@rule(aten.frexp.Tensor, cheap=True)
+def _frexp(call: Call, x: Value) -> tuple[Value, Value]:
+    return apply("mantissa", x.widen()), apply("exponent", x.widen())
 
 
 @rule(aten.logit, cheap=True)

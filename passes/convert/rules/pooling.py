@@ -13,9 +13,10 @@ from fx_fuser.ir.layout import flatten
 from fx_fuser.ir.reducers import MAX, MIN, SUM
 from fx_fuser.ir.tensor.build import require
 from fx_fuser.ir.tensor.compound import inverse
-from fx_fuser.ir.tensor.value import Value, iota, lift, positions, scatter, where
+from fx_fuser.ir.tensor.value import Value, apply, iota, lift, positions, scatter, where
 from fx_fuser.passes.convert.operands import axis_of, clamp, static
 from fx_fuser.passes.convert.registry import Call, aten, rule
+from fx_fuser.passes.convert.rules.indexing import along, overwrite
 
 Sizes = Sequence[Index]
 
@@ -159,7 +160,7 @@ def _sliding_shares(y: Value, slidings: Sequence[Sliding], counts_padding: bool,
         return ix.product(sliding.divisor(i, counts_padding) for sliding, i in zip(slidings, index, strict=True))
 
     sizes = iota(y.shape[-len(slidings) :], size) if divisor is None else lift(divisor, torch.int64)
-    return y * inverse(sizes, y.dtype)
+    return y * inverse(sizes, y.dtype) if y.dtype.is_floating_point else apply("trunc_divide", y, sizes.to(y.dtype))
 
 
 def _adaptive_shares(y: Value, forward: Windows) -> Value:
@@ -186,7 +187,6 @@ def _max_pool_backward(count: int, call: Call, grad: Value, x: Value, *options: 
 def _average_pool(
     count: int, call: Call, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, *options: Any
 ) -> Value:
-    require(x.dtype.is_floating_point, "it averages integers")
     slidings = _slidings(count, x.shape, call.shape, kernel, stride, padding, [1])
     windows = Windows(x.shape, [sliding.forward() for sliding in slidings])
     return _sliding_shares(windows.total(windows.read(x.widen())).reshape(call.shape), slidings, *options[1:])
@@ -229,6 +229,16 @@ for _count in (2, 3):
     ):
         rule(getattr(aten, _name))(partial(_forward, _count))
         rule(getattr(aten, f"{_name}_backward"))(partial(_backward, _count))
+
+
+@rule(aten.max_unpool2d, aten.max_unpool3d)
+def _max_unpool(call: Call, x: Value, places: Value, size: Sizes, *geometry: Sizes) -> Value | int:
+    if 0 in x.shape:
+        return 0
+    batch = x.shape[: -len(size)]
+    rows = (ix.product(batch), ix.product(x.shape[len(batch) :]))
+    planes = lift(0, x.dtype).expand([rows[0], ix.product(size)])
+    return overwrite(call, planes, x.reshape(rows), along(1, places.reshape(rows), rows), [0, 1]).reshape(call.shape)
 
 
 @rule(aten.unfold_backward)
