@@ -57,7 +57,7 @@ def _scatter_into_copy(op: OpOverload, base: Tensor, *args: Any, **kwargs: Any) 
 def _multinomial(odds: Tensor, count: int, replacement: bool = False, *, generator: Any = None) -> Any:
     """Eager's own steps: the largest of the odds over exponential noise.
 
-    Eager on CUDA asserts that the odds are finite, not negative and not all zero. Here bad odds put an index out of range.
+    On CUDA it asserts that the odds are finite, not negative and not all zero. Here bad odds put an index out of range.
     """
     if not (isinstance(count, int) and (count == 1 or not replacement)) or generator is not None:
         return NotImplemented

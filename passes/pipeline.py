@@ -18,6 +18,9 @@ from fx_fuser.passes.host.check_foreign import check_foreign_results
 from fx_fuser.passes.host.collapse_views import collapse_views
 from fx_fuser.passes.host.tie_saved import tie_saved_tensors
 from fx_fuser.passes.joint.attention import densify_masks, fold_constant_masks
+from fx_fuser.passes.joint.even_bags import split_even_bags
+from fx_fuser.passes.joint.grouped_heads import fold_repeated_heads, realign_unrepeated
+from fx_fuser.passes.joint.known_counts import bound_bincounts
 from fx_fuser.passes.joint.library import rewrite_library_calls
 from fx_fuser.passes.joint.random import bypass_dispatcher, split_random_ops
 from fx_fuser.passes.joint.smaller_saves import offer_smaller_saves
@@ -64,6 +67,9 @@ TRACED = (
     Pass(lambda graph, context: split_random_ops(graph, context.settings.device_type, context.replayed)),
     Pass(lambda graph, context: rewrite_library_calls(graph, context.settings.device_type)),
     Pass(lambda graph, _: fold_constant_masks(graph), _may_approximate),
+    Pass(lambda graph, _: fold_repeated_heads(graph), _may_approximate),
+    Pass(lambda graph, context: split_even_bags(graph, context.settings.device_type)),
+    Pass(lambda graph, _: bound_bincounts(graph)),
 )
 
 # On a training graph, just before it is split.
@@ -80,4 +86,5 @@ HOST = (
     Pass(
         lambda graph, context: collapse_views(graph, context.visible_outputs, context.role != "backward"), _is_only_run
     ),
+    Pass(lambda graph, _: realign_unrepeated(graph)),  # last, since it would keep the views that it reads
 )

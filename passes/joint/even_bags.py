@@ -75,7 +75,8 @@ def _split(node: fx.Node, given: dict[str, Any], size: fx.Node | int) -> None:
     places = op(aten.arange.default, given["offsets"].args[1], dtype=index_dtype, device=traced(indices).device)
     results = sums, op(aten.floor_divide.default, places, size), sizes, sizes  # only a maximum has a fourth result
     for user in list(node.users):
-        assert isinstance(place := user.args[1], int)
+        place = user.args[1]
+        assert isinstance(place, int)
         if place == 0:
             become(user, aten._to_copy.default, sums, dtype=dtype)
         else:

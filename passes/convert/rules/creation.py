@@ -61,7 +61,7 @@ def _linspace(call: Call, start: Scalar, end: Scalar, steps: Index) -> Scalar:
 
 @rule(aten.logspace)
 def _logspace(call: Call, start: Scalar, end: Scalar, steps: Index, base: Scalar) -> Value:
-    """Eager on CUDA rounds to a float result's type before it takes the power, and takes an integer's power in float32."""
+    """Eager on CUDA rounds the exponent to a float result's type, and computes an integer result in float32."""
     first, last = (lift(x, call.dtype) for x in (start, end))
     exact = replace(call, results=(Result(call.shape, call.dtype if call.dtype.is_floating_point else torch.float32),))
     return apply("pow", rounded(base, exact.dtype), rounded(_linspace(exact, first, last, steps), exact.dtype))

@@ -1,4 +1,4 @@
-"""Searches, histograms, masked writes and grid sampling through the backend, on the inputs that are easy to get wrong."""
+"""Searches, histograms, masked writes and grid sampling through the backend, on awkward inputs."""
 
 import itertools
 
