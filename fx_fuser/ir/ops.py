@@ -203,6 +203,8 @@ _ROWS = (
     _call("zeta", 2, Kind.FLOAT, special.zeta, 800),
     Op("i0", 1, Kind.FLOAT, "bessel_i0({0})", torch.i0, 40),
     Op("i1", 1, Kind.FLOAT, "bessel_i1({0})", special.i1, 40),
+    Op("i0e", 1, Kind.FLOAT, "scaled_bessel_i<0>({0})", special.i0e, 90),
+    Op("i1e", 1, Kind.FLOAT, "scaled_bessel_i<1>({0})", special.i1e, 90),
     # Activations, by eager's formulas. A backward takes the gradient and then the forward's input.
     _call("sigmoid", 1, Kind.FLOAT, torch.sigmoid, 17),
     _call("log_sigmoid", 1, Kind.FLOAT, torch.nn.functional.logsigmoid, 38),

@@ -15,7 +15,7 @@ from fx_fuser.ir.tensor.build import IllFormed, require
 from fx_fuser.ir.tensor.nodes import Node, Scatter
 from fx_fuser.passes.convert.registry import COMPLEX_RULES, RULES, aten, has_rule, is_view
 from fx_fuser.passes.convert.sizes import SizeTranslator, expression, find_sources, measured_nodes
-from fx_fuser.passes.convert.translator import Conversion, Translator, fixed_offset, is_complex
+from fx_fuser.passes.convert.translator import Conversion, Translator, fixed_offset, is_complex, tensors_of
 
 NO_RULE = "there is no rule for this op"
 REFUSAL = "fx_fuser_refusal"  # in a node's meta: why an earlier pass, which would have replaced it, left it to ATen
@@ -49,7 +49,7 @@ class Converter:
         if node.target is operator.getitem and isinstance(node.args[0], fx.Node):
             if node.args[0].op != "call_function":
                 return "it unpacks an input"
-            return self.refusal(node.args[0]) or (None if _tensors(node) else "its result is not a tensor")
+            return self.refusal(node.args[0]) or (None if tensors_of(node) else "its result is not a tensor")
         if isinstance(node.target, HigherOrderOperator):
             return "it is a higher-order op"
         if REFUSAL in node.meta:
@@ -97,18 +97,18 @@ class Converter:
 
     def _check_tensors(self, node: fx.Node) -> None:
         require(all("val" in x.meta for x in (node, *node.all_input_nodes)), "it was traced without example values")
-        results = _tensors(node)
+        results = tensors_of(node)
         require(bool(results), "its result is not a tensor")
         device = results[0].device
         require(device.type == self._device_type, f"its result is on {device.type}, not on {self._device_type}")
-        operands = [tensor for source in node.all_input_nodes for tensor in _tensors(source)]
+        operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
         for tensor in (*results, *operands):
             require(not is_traceable_wrapper_subclass(tensor), f"it works on a {type(tensor).__name__}")
             require(tensor.layout == torch.strided and not tensor.is_nested, "it works on a sparse or nested tensor")
             require(tensor.dtype.to_real() in C_NAMES, f"{dtype_name(tensor.dtype)} is not a supported dtype")
             require(not is_zero_tensor(tensor), "it works on a tensor that is only marked as zero")
         for source in node.all_input_nodes:  # a view that fuses is copied into each segment, and negates there
-            if any(tensor.is_neg() for tensor in _tensors(source)):
+            if any(tensor.is_neg() for tensor in tensors_of(source)):
                 require(is_view(source) and not self.refusal(source), "it works on a lazily negated tensor")
         require(all(tensor.device == device for tensor in results), "its results are on several devices")
         for tensor in operands:
@@ -116,16 +116,11 @@ class Converter:
             require(tensor.device == device or is_host_scalar, "it moves data from one device to another")
 
 
-def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    value = node.meta.get("val")
-    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor)]
-
-
 def _check_storage(node: fx.Node) -> None:
     """A kernel writes a new tensor at the start of its own storage, or an input, and each element once."""
     if is_view(node):
         return
-    for tensor in _tensors(node):
+    for tensor in tensors_of(node):
         require(not tensor.is_conj() and not tensor.is_neg(), "its result is lazily conjugated or negated")
         repeats = (size != 1 and stride == 0 for size, stride in _layout(tensor))
         require(not any(repeats) or 0 in map(expression, tensor.shape), "elements of its result share memory")
@@ -137,7 +132,7 @@ def _check_storage(node: fx.Node) -> None:
 
 def _check_overlap(node: fx.Node, sizes: SizeTranslator) -> None:
     """`slice_scatter` and `copy_` keep their operand's strides, even those of sliding windows."""
-    for tensor in () if is_view(node) else _tensors(node):
+    for tensor in () if is_view(node) else tensors_of(node):
         require(not overlaps(sizes.shape(tensor.shape), sizes.shape(tensor.stride())), "its result overlaps itself")
 
 

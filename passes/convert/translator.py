@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fx_fuser.compat.internals import OpOverload, tree_leaves
+from fx_fuser.compat.internals import OpOverload
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Shape, Symbol
 from fx_fuser.ir.tensor import build
@@ -160,8 +160,14 @@ class Translator:
 
 def is_complex(node: fx.Node) -> bool:
     """Whether the node takes or gives a complex tensor or number."""
-    values = tree_leaves(fx.map_arg((node, node.args, node.kwargs), lambda x: x.meta.get("val")))
-    return any(x.is_complex() if isinstance(x, torch.Tensor) else isinstance(x, complex) for x in values)
+    if any(isinstance(x, complex) for x in (*node.args, *node.kwargs.values())):
+        return True
+    return any(tensor.is_complex() for source in (node, *node.all_input_nodes) for tensor in tensors_of(source))
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    value = node.meta.get("val")
+    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor)]
 
 
 def fixed_offset(node: fx.Node) -> int | None:

@@ -10,7 +10,7 @@ from fx_fuser.codegen.stores import Writer
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.loop.nest import Reducing
-from fx_fuser.ir.loop.scalars import Accumulate, Checked
+from fx_fuser.ir.loop.scalars import Accumulate, Checked, reachable
 from fx_fuser.schedule.resources import state_bytes
 from fx_fuser.schedule.teams import team_shape
 
@@ -26,7 +26,7 @@ class Team:
         self._values, self._builder = frame.values, frame.values.builder
         self._layout = Layout.whole(kept)
         # Every thread checks an index, so in `table[x.amin(0)]` none may be left with a partial result.
-        self._checks_results = any(check.stage for check in frame.nest.part.find(Checked))
+        self._checks_results = any(isinstance(x, Accumulate) for x in reachable(frame.nest.part.find(Checked)))
         self._shape, self._type = team_shape(frame.schedule, level.axes), team_type(frame, level.axes)
 
     def declare(self, state: Accumulate) -> None:

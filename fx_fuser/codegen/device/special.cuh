@@ -11,6 +11,21 @@ FXF_DEVICE T log_ndtr(T x) {
 template <class T> FXF_DEVICE T bessel_i0(T x) { return isinf(x) ? quiet_nan<T>() : cyl_bessel_i0(x); }
 template <class T> FXF_DEVICE T bessel_i1(T x) { return isinf(x) ? quiet_nan<T>() : cyl_bessel_i1(x); }
 
+// That function times exp(-|x|). From 30 on, where the factors soon leave the range, it is the asymptotic series.
+template <int order, class T>
+FXF_DEVICE T scaled_bessel_i(T x) {
+  const T size = fabs(x);
+  if (size < 30) return (order ? cyl_bessel_i1(x) : cyl_bessel_i0(x)) * exp(-size);
+  const T step = 1 / size;
+  T sum = 1;
+#pragma unroll
+  for (int k = 2 * sizeof(T); k > 0; --k) {
+    sum = fma(sum * step, T((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k), T(1));
+  }
+  const T result = sum * T(element::normal_peak) * rsqrt(size);
+  return order ? copysign(result, x) : result;
+}
+
 // Reflects a negative x, steps it up to 10, and sums the asymptotic series in the Bernoulli numbers.
 template <class T>
 FXF_DEVICE T digamma(T x) {

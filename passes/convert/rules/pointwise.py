@@ -18,7 +18,7 @@ _CHEAP_INSTRUCTIONS = 32  # which takes in tanh and erf, and leaves out the spec
 
 # Ops that are a row of the IR's table under another name.
 _ROW_OF = {
-    **{f"special_{name}": name for name in ("erfcx", "ndtri", "log_ndtr", "i1", "xlog1py", "zeta")},
+    **{f"special_{name}": name for name in ("erfcx", "ndtri", "log_ndtr", "i1", "i0e", "i1e", "xlog1py", "zeta")},
     "special_modified_bessel_i0": "i0",
     "special_modified_bessel_i1": "i1",
     "sgn": "sign",

@@ -32,7 +32,7 @@ def traced(fn, *arguments, mode="fake", device_type="cpu"):
         (lambda x: x.as_strided((2,), (1,), 3), "where its operand lies"),
         (lambda x: x[:, :2].as_strided((4,), (1,)), "gaps or repeats"),
         (lambda x: x[0].as_strided((8,), (1,)), "outside its operand"),
-        (lambda x: x.index_put((x[:, 0] > 0,), x[0]), "a mask selects"),
+        (lambda x: x.index_put((x[:, 0] > 0, x[:1, 0].long()), x[0, 0]), "a mask selects"),
         (lambda x: (x + 1).copy_(x), "not a graph input"),
     ],
 )
