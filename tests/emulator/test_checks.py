@@ -10,21 +10,10 @@ from fx_fuser.emulator import EmulatorError
 # The text between [[ and ]] is what the kernel needs; what follows a | takes its place in the broken one.
 CHOICE = re.compile(r"\[\[(.*?)(?:\|(.*?))?\]\]")
 
-FINISH_IN_LAST_BLOCK = """
-    store_one(y + b * 64 + t, 1.0f);
-    {release}
-    if (t == 0) store_shared(s, float(atomic_add(counter, 1)));
-    sync_block();
-    if (load_shared(s) == 3) {{
-      {acquire}
-      load_one(y + t);
-    }}
-"""
-
 BUGS = {
     "read past the end": ("load_one(x + t [[|+ 1]]);", "thread 63: out-of-bounds read of 4 bytes at offset 256"),
     "read before the start": ("load_one(x + t [[|- 1]]);", "thread 0: out-of-bounds read of 4 bytes at offset -4"),
-    "inactive lane": ("load<4>(x + 4 * t [[, t < 16]]);", "thread 16: out-of-bounds read of 16 bytes"),
+    "inactive thread": ("load<4>(x + 4 * t [[, t < 16]]);", "thread 16: out-of-bounds read of 16 bytes"),
     "write past the end": ("store_one(y + b * 64 + t [[|+ 1]], 0);", "block 3, thread 63: out-of-bounds write"),
     "atomic past the end": ("atomic_max(counter [[|+ 1]], t);", "out-of-bounds atomic update"),
     "copy past the end": ("copy_async<1>((Pack<float, 1>*)s + t, x + t [[|+ 1]]);", "out-of-bounds read"),
@@ -62,6 +51,16 @@ BUGS = {
         "copy_async<1>((Pack<float, 1>*)s + t, x + t); [[wait_for_copies();]] sync_block(); load_shared(s);",
         "missing wait_for_copies",
     ),
+    "group of copies in flight": (
+        "copy_async<1>((Pack<float, 1>*)s + t, x + t); commit_copies(); [[wait_for_copy_groups<0>();]]"
+        "load_shared(s + t);",
+        "missing wait_for_copies",
+    ),
+    "newest group of copies left pending": (
+        "copy_async<1>((Pack<float, 1>*)s + t, x + t); commit_copies(); [[commit_copies();]]"
+        "wait_for_copy_groups<1>(); load_shared(s + t);",
+        "missing wait_for_copies",
+    ),
     "barrier before the wait": (
         "copy_async<1>((Pack<float, 1>*)s + t, x + t); sync_block(); wait_for_copies(); [[sync_block();]]"
         "load_shared(s + (t ^ 1));",
@@ -83,21 +82,13 @@ BUGS = {
         "sync_cluster(); load_from_peer(s, 1); [[sync_cluster();]]",
         "block 1, thread 0: missing sync_cluster: the block may exit while block 0",
     ),
-    "no fence after the store": (
-        FINISH_IN_LAST_BLOCK.format(release="[[fence();]] sync_block();", acquire="fence();"),
-        "missing fence: .* no fence and atomic after it",
+    "global memory within a cluster": (
+        "store_one(y + b * 64 + t, 0); [[sync_cluster();]] if (b % 2) load_one(y + (b - 1) * 64);",
+        "missing sync_cluster: read global memory that block 0",
     ),
-    "atomic before the others' fences": (
-        FINISH_IN_LAST_BLOCK.format(release="fence(); [[sync_block();]]", acquire="fence();"),
-        "missing fence: read what block 0, thread 1 wrote",
-    ),
-    "one fence before the barrier": (
-        FINISH_IN_LAST_BLOCK.format(release="[[sync_block();]] if (t == 0) fence(); sync_block();", acquire="fence();"),
-        "missing fence: read what block 0, thread 1 wrote",
-    ),
-    "no fence before the load": (
-        FINISH_IN_LAST_BLOCK.format(release="sync_block(); if (t == 0) fence();", acquire="[[fence();]]"),
-        "missing fence: .* no atomic and fence before the read",
+    "global memory of another cluster": (
+        "store_one(y + b * 64 + t, 0); sync_cluster(); load_one(y + [[b * 64|0]]);",
+        "block 2, .*: race between blocks: read global memory that block 0 wrote",
     ),
     "exit before a barrier": ("[[|if (t == 5) return;]] sync_block();", "divergent .* thread 5 has exited"),
     "exit before a shuffle": ("if (t [[>= 32|== 33]]) return; shuffle_xor(t, 1);", "divergent .* 33 has exited"),
@@ -134,26 +125,6 @@ def test_planted_bug(bug, try_body):
     with pytest.raises(EmulatorError, match=cause) as caught:
         try_body(CHOICE.sub(r"\2", body))
     assert re.match(r"kernel probe_\w+, block \d+, thread \d+: ", str(caught.value))
-
-
-def test_missing_fence_on_a_reused_workspace(try_body):
-    with pytest.raises(EmulatorError, match="missing fence"):
-        try_body(FINISH_IN_LAST_BLOCK.format(release="sync_block();", acquire="fence();"), reuses_output=True)
-
-
-def test_one_block_may_release_its_whole_cluster(try_body):
-    body = """
-        store_one(y + b * 64 + t, 1.0f);
-        sync_cluster();
-        if (b % 2 == 0 && t == 0) {
-          fence();
-          if (atomic_add(counter, 1) == 1) {
-            fence();
-            store_one(y, load_one(y + 70) + load_one(y + 200));
-          }
-        }
-    """
-    assert try_body(body)[0] == 2
 
 
 def test_shuffle_in_a_partial_warp(try_body):

@@ -147,7 +147,6 @@ def shuffles_kernel(make_kernel):
         store_one(y + 64 + t, shuffle_up(i8(t), 3));
         store_one(y + 128 + t, shuffle(i64(t) << 40, 31 - t % 32));
         device_assert(t < 64, "never");
-        fence();
         sync_cluster();
     """
     return make_kernel("double* y", body, 64)
@@ -161,12 +160,12 @@ def test_shuffles(make_kernel, run):
 
 
 def test_approximations_flush_subnormals(make_kernel, run):
-    calls = ["exp2(v)", "log2(v)", "reciprocal(v)", "rsqrt(v)"]
+    calls = ["exp2(v)", "reciprocal(v)", "rsqrt(v)"]
     stores = [f"store_one(y + {4 * i} + t, approx_{call});" for i, call in enumerate(calls)]
     kernel = make_kernel("const float* x, float* y", "const float v = load_one(x + t);" + "".join(stores), 4)
-    _, y = run(kernel, 1, torch.tensor([4, 1e-40, -130, 2.0**127]), torch.zeros(4, 4))
+    _, y = run(kernel, 1, torch.tensor([4, 1e-40, -130, 2.0**127]), torch.zeros(3, 4))
     inf, nan = math.inf, math.nan
-    expected = [[16, 1, 0, inf], [2, -inf, nan, 127], [0.25, inf, -1 / 130, 0], [0.5, inf, nan, 2**-63.5]]
+    expected = [[16, 1, 0, inf], [0.25, inf, -1 / 130, 0], [0.5, inf, nan, 2**-63.5]]
     torch.testing.assert_close(y, torch.tensor(expected), rtol=1e-6, atol=0, equal_nan=True)
 
 

@@ -32,10 +32,6 @@ FXF_DEVICE void sync_cluster() {
 #endif
 }
 
-// Hands data from block to block: the writer stores, fences and signals with an atomic; the reader
-// sees the signal with an atomic, fences and loads.
-FXF_DEVICE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
-
 // Waits until the previous kernel's stores are visible, then lets the next kernel start up.
 FXF_DEVICE void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
@@ -65,11 +61,6 @@ FXF_DEVICE u32 mul_high(u32 a, u32 b) { return __umulhi(a, b); }
 
 FXF_DEVICE float approx_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-FXF_DEVICE float approx_log2(float x) {
-  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -127,7 +118,8 @@ FXF_DEVICE void pin(u32& word) { asm volatile("" : "+r"(word)); }
 // conditional one into a branch that keeps the loads after it from overlapping with it.
 #define FXF_WHEN(flag, access) "{ .reg .pred on; setp.ne.u32 on, " flag ", 0; @on " access "; }"
 
-// Leaves `w` as it is unless `on`. One or two bytes are zero-extended to a word.
+// A predicated load into `w`, which stays as it is unless `on`.
+// One or two bytes are zero-extended to a word.
 template <int BYTES>
 FXF_DEVICE void read_global(u32* w, const void* p, bool on) {
   const u32 flag = on;
@@ -253,7 +245,7 @@ FXF_DEVICE u32 to_bf16x2(float low, float high) {
   return pair;
 }
 
-// Works on each half of its operands.
+// An fma on two bf16 at once, one in each half of its operands.
 FXF_DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
@@ -282,13 +274,13 @@ FXF_DEVICE u32 saturate_to_e5m2x2(float low, float high) {
 
 }  // namespace hardware
 
-// All 32 lanes of the warp must make the same shuffle.
+// A shuffle gives the value that another lane holds. All 32 lanes of the warp must make the same one.
 template <class T>
 FXF_DEVICE T shuffle_xor(T value, int mask) {
   return hardware::exchange_words(value, [=](u32 word) { return __shfl_xor_sync(~0u, word, mask); });
 }
 
-// The first `delta` lanes keep their own value.
+// The value of the lane `delta` below. The first `delta` lanes keep their own.
 template <class T>
 FXF_DEVICE T shuffle_up(T value, int delta) {
   return hardware::exchange_words(value, [=](u32 word) { return __shfl_up_sync(~0u, word, delta); });

@@ -1,4 +1,5 @@
-// On a GPU, x / 0 and INT_MIN / -1 give some value and the kernel goes on; inactive lanes, which
+// Lets integer division by zero go on, as on a GPU.
+// There, x / 0 and INT_MIN / -1 give some value and the kernel goes on; inactive threads, which
 // load zeros, rely on that. On x86 they trap, so a handler steps over the instruction.
 #include <signal.h>
 #include <ucontext.h>

@@ -90,9 +90,7 @@ void fxf_write_global(const void* p, int bytes) {
   }
 }
 
-void fxf_atomic(const void* p, int bytes, bool counts) {
+void fxf_atomic(const void* p, int bytes) {
   const auto address = reinterpret_cast<uintptr_t>(p);
   require_written("atomic update", find_region("atomic update", address, bytes, true), address, bytes);
-  current->block->counted |= counts;
-  release_fenced_stores();
 }

@@ -13,7 +13,7 @@ extern FxfPosition fxf_position;  // of the thread that is running
 // Each of these checks an access and records it; the caller then makes it.
 void fxf_read_global(const void* p, int bytes);
 void fxf_write_global(const void* p, int bytes);
-void fxf_atomic(const void* p, int bytes, bool counts);
+void fxf_atomic(const void* p, int bytes);
 void fxf_read_shared(const void* p, int bytes, int alignment);
 void fxf_write_shared(const void* p, int bytes, int alignment);
 const void* fxf_read_peer(const void* p, int bytes, int alignment, int rank);
@@ -21,7 +21,6 @@ void fxf_start_copy(const void* shared, int bytes);
 
 void fxf_commit_copies();
 void fxf_wait_for_copies(int pending_groups);
-void fxf_fence();
 
 // Threads that meet must come from the same `line` of the source.
 void fxf_sync_block(int line);

@@ -21,7 +21,6 @@ void start_cluster(int first_block) {
     std::fill_n(block.arrived_in_warp, 32, 0);
     for (int i = 0; i < launch->threads; ++i) block.threads[i] = {&block, i, Status::RUNNING};
     start_shared_memory(block);
-    start_ordering(block);
   }
   started = 0;
   switch_to(cluster.threads[0]);
@@ -62,6 +61,5 @@ extern "C" Outcome fxf_launch(Launch* request) {
     run_step(check_finished_cluster);
   }
   forget_touched_regions();
-  released.clear();
   return outcome;
 }

@@ -13,7 +13,7 @@ FxfPosition fxf_position;
 
 namespace {
 
-// A logical clock, which ticks at every barrier and fence. An access has the time of the last tick,
+// A logical clock, which ticks at every barrier. An access has the time of the last tick,
 // so it came before an event exactly if its time is smaller.
 using Time = uint32_t;
 
@@ -58,12 +58,6 @@ struct Thread {
   int source_lane;
 
   int copy_groups;  // how many it has committed
-
-  Time fenced;          // its own stores before this time have been fenced,
-  Time fenced_block;    // and so have the whole block's before this one,
-  Time fenced_cluster;  // and the whole cluster's before this one
-  bool signalled;       // it has made an atomic
-  bool acquired;        // it has fenced after an atomic
 };
 
 // What last happened to one byte of shared memory.
@@ -93,15 +87,6 @@ struct Block {
   std::vector<std::vector<Copy>> copies;  // in flight, by thread
   Time peer_read;
   int peer_reader;
-
-  bool counted;               // it has added to an integer, as one does with a counter of blocks
-  bool fenced_since_barrier;  // what the next barrier has to spread to all threads:
-  bool signalled_since_barrier;
-  Time fenced_block;  // and what barriers have spread
-  Time fenced_cluster;
-  bool signalled;
-  bool acquired;
-  std::vector<Time> fenced_threads;
 };
 
 struct Cluster {

@@ -119,10 +119,7 @@ void meet(Status status, int line, int& arrived, Complete complete) {
   if (!_setjmp(resume)) run_next();
 }
 
-void pass_barrier(Block& block) {
-  spread_ordering(block);
-  block.barrier = now;
-}
+void pass_barrier(Block& block) { block.barrier = now; }
 
 // Once nothing can run, a thread that still waits has lost a member of its group.
 void require_all_exited() {

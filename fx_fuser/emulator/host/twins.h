@@ -24,7 +24,6 @@ inline int block_index() { return fxf_position.block; }
 
 inline void sync_block(int line = __builtin_LINE()) { fxf_sync_block(line); }
 inline void sync_cluster(int line = __builtin_LINE()) { fxf_sync_cluster(line); }
-inline void fence() { fxf_fence(); }
 inline void await_predecessor() {}
 inline void commit_copies() { fxf_commit_copies(); }
 
@@ -113,8 +112,8 @@ void start_copy(void* shared, const void* global) {
 
 // Only the element is checked: the rest of its word may lie outside the tensor, and never changes.
 template <class Word, class T>
-Word& checked_word(T* p, bool counts = false) {
-  fxf_atomic(p, sizeof(T), counts);
+Word& checked_word(T* p) {
+  fxf_atomic(p, sizeof(T));
   return *reinterpret_cast<Word*>(reinterpret_cast<u64>(p) / sizeof(Word) * sizeof(Word));
 }
 
@@ -138,8 +137,7 @@ Word compare_and_swap_word(T* p, Word expected, Word desired) {
 
 template <class T>
 T fetch_add(T* p, T value) {
-  constexpr bool is_integer = T(0.5) == 0;
-  T& word = checked_word<T>(p, is_integer);
+  T& word = checked_word<T>(p);
   return replace(word, word + value);
 }
 
@@ -210,7 +208,6 @@ inline u32 fetch_add_bf16x2(u16* p, u32 pair) { return fetch_add_pair(p, pair, f
 }  // namespace hardware
 
 inline float approx_exp2(float x) { return hardware::flush(exp2f(hardware::flush(x))); }
-inline float approx_log2(float x) { return log2f(hardware::flush(x)); }
 inline float approx_reciprocal(float x) { return hardware::flush(1.0f / hardware::flush(x)); }
 inline float approx_rsqrt(float x) { return rsqrtf(hardware::flush(x)); }
 
