@@ -40,6 +40,6 @@ def prelude() -> str:
 
 
 def _switches() -> list[str]:
-    """Where releases of torch disagree, kernels follow the one that is installed."""
+    """The macros that make kernels follow the installed torch, where its releases disagree."""
     overflowed = represent(1e3, torch.float8_e4m3fn)
     return ["#define FXF_E4M3_OVERFLOWS_TO_NAN"] if math.isnan(overflowed) else []

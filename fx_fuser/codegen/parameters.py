@@ -13,11 +13,15 @@ _SCALAR_FORMATS = {"bool": "?", "u8": "B", "i8": "b", "i16": "h", "i32": "i", "i
 
 @dataclass(frozen=True, slots=True)
 class Size:
+    """A symbolic size that the host works out and passes as an integer."""
+
     value: Index
 
 
 @dataclass(frozen=True, slots=True)
 class Divisor:
+    """A size that the kernel divides by. The host passes a multiplier and a shift with it, which are faster."""
+
     value: Index
 
 
@@ -26,6 +30,8 @@ Source = Buffer | Argument | Size | Divisor
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
+    """One parameter of a part's code, with the `source` from which the host fills it."""
+
     type: str
     name: str
     format: str  # for `struct.pack`
@@ -36,11 +42,15 @@ class Parameter:
 
 
 def register_type(dtype: torch.dtype) -> str:
+    """The C type in which a register holds this dtype: `float` for bfloat16."""
     return C_NAMES[compute_dtype(dtype)]
 
 
 class Parameters:
-    """Names follow the order of first use, so that parts with the same work get the same text."""
+    """The parameters of one part, made as its code asks for them.
+
+    Names follow the order of first use, so that parts with the same work get the same text.
+    """
 
     def __init__(self, written: tuple[Buffer, ...], index_type: str) -> None:
         self._written, self._index_type = written, index_type
@@ -54,10 +64,11 @@ class Parameters:
         return self._known[source].name
 
     def in_order(self) -> tuple[Parameter, ...]:
-        """Pointers first, for the reader."""
+        """The parameters as a reader expects them: input pointers, output pointers, and then numbers."""
         return tuple(sorted(self._known.values(), key=lambda p: (p.format != "P", p.name.startswith("out"))))
 
     def _describe(self, source: Source) -> tuple[str, str, str]:
+        """A source's C type, the stem of its name, and its `struct` format."""
         match source:
             case Buffer(dtype=dtype) if source in self._written:
                 return f"{C_NAMES[dtype]}*", "out", "P"

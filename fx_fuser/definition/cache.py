@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
-from fx_fuser.definition.execution import Executable, Segments
+from fx_fuser.definition.execution import BoundDefinition, Segments
 
 
 @dataclass
 class Compiled:
-    """nvFuser's `fd.fec`: an executable for each set of input layouts, and the segments that they share."""
+    """nvFuser's `fd.fec`: a bound definition for each set of input layouts, and the segments that they share."""
 
-    executables: dict[Hashable, Executable] = field(default_factory=dict)
+    bindings: dict[Hashable, BoundDefinition] = field(default_factory=dict)
     segments: Segments = field(default_factory=dict)
 
 

@@ -37,7 +37,7 @@ def device_for(arguments: Sequence[Any], requested: torch.device | str | int | N
     return device
 
 
-class Executable:
+class BoundDefinition:
     """A definition for arguments of one set of shapes, strides and dtypes. Equal fusions share their `segments`."""
 
     def __init__(

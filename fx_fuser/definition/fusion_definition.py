@@ -17,7 +17,7 @@ from fx_fuser.compat.internals import without_data
 from fx_fuser.compile.check_results import differences
 from fx_fuser.definition.cache import Compiled
 from fx_fuser.definition.errors import DefinitionError, NothingDefined, SignatureError, ValidationError, missing
-from fx_fuser.definition.execution import Executable, device_for
+from fx_fuser.definition.execution import BoundDefinition, device_for
 from fx_fuser.definition.handles import Handle, Recorder, Scalar, Tensor, Vector
 from fx_fuser.definition.layouts import describe_layout
 from fx_fuser.definition.loops import Scheduler, by_hand
@@ -77,7 +77,7 @@ class FusionDefinition:
         self._draft = Trace(Sizes())
         self._values: list[Any] = []
         self._is_open = self._is_complete = self._takes_vectors = False
-        self._last: Executable | None = None
+        self._last: BoundDefinition | None = None
         self._failure: BaseException | None = None
 
     def __enter__(self) -> Self:
@@ -195,7 +195,7 @@ class FusionDefinition:
     ) -> list[torch.Tensor]:
         """`schedule` is called with the `Loops` of each kernel, and returns new ones, a `Schedule`, or None."""
         arguments = self._arguments(self._switched(inputs, switches))
-        return self._call(self._executable(arguments, device, schedule), arguments)
+        return self._call(self._bound_to(arguments, device, schedule), arguments)
 
     def validate(
         self,
@@ -209,7 +209,7 @@ class FusionDefinition:
         if reference_outputs is None:
             _require_data(arguments)
             return self._call(self._prepare(arguments, device, None, Options(verify=True)), arguments)
-        outputs = self._call(self._executable(arguments, device, None), arguments)
+        outputs = self._call(self._bound_to(arguments, device, None), arguments)
         found, wanted = ([list(x.shape) for x in xs] for xs in (outputs, reference_outputs))
         if found != wanted:
             raise ValidationError(f"the outputs have shapes {found}, not {wanted}")
@@ -228,10 +228,10 @@ class FusionDefinition:
                 raise missing(f"execute({name}={value!r})")
         return inputs
 
-    def _call(self, executable: Executable, arguments: list[Any]) -> list[torch.Tensor]:
-        self._last = executable
+    def _call(self, bound: BoundDefinition, arguments: list[Any]) -> list[torch.Tensor]:
+        self._last = bound
         try:
-            return self._draft.boundary.leave(executable(arguments), arguments)
+            return self._draft.boundary.leave(bound(arguments), arguments)
         except struct.error:
             self._check_ranges(arguments)
             raise
@@ -263,35 +263,35 @@ class FusionDefinition:
             raise ArgumentError(f"the definition takes {count} arguments, not {len(arguments)}")
         return boundary.enter(arguments) if boundary.entries else arguments
 
-    def _executable(self, arguments: list[Any], device: Device, schedule: Scheduler | None) -> Executable:
+    def _bound_to(self, arguments: list[Any], device: Device, schedule: Scheduler | None) -> BoundDefinition:
         key: list[Any] = [
             (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else type(x) for x in arguments
         ]
         sizes = [arguments[position] for position in self._draft.size_arguments]
         key += [device, schedule, *[size for size in sizes if isinstance(size, int)]]
         key += [repr(arguments[position]) for position in self._draft.value_arguments]
-        executables = self.fec.executables
-        executable = executables.get(signature := tuple(key))
-        if executable is None:
+        bindings = self.fec.bindings
+        bound = bindings.get(signature := tuple(key))
+        if bound is None:
             _require_data(arguments)
-            if len(executables) >= _REMEMBERED:
-                executables.clear()
-            executable = executables[signature] = self._prepare(arguments, device, schedule)
-        return executable
+            if len(bindings) >= _REMEMBERED:
+                bindings.clear()
+            bound = bindings[signature] = self._prepare(arguments, device, schedule)
+        return bound
 
     def _prepare(
         self, arguments: list[Any], requested: Device, schedule: Scheduler | None, options: Options | None = None
-    ) -> Executable:
+    ) -> BoundDefinition:
         if hasattr(type(self), "schedule"):
             raise missing("`schedule` method and fd.sched; pass a function to execute(inputs, schedule=...) instead")
         device = device_for(arguments, requested)
         # A schedule that is written by hand is written for the sizes at hand.
         trace = trace_for(self._statements, arguments, device.type == "cuda", symbolic=schedule is None)
         if schedule is None:
-            return Executable(trace, device, {} if options else self.fec.segments, default_schedule, options)
-        executable = Executable(trace, device, {}, partial(by_hand, schedule))
-        list(executable.launches())  # a refusal must reach the caller, and not pass for a failure of the compiler
-        return executable
+            return BoundDefinition(trace, device, {} if options else self.fec.segments, default_schedule, options)
+        bound = BoundDefinition(trace, device, {}, partial(by_hand, schedule))
+        list(bound.launches())  # a refusal must reach the caller, and not pass for a failure of the compiler
+        return bound
 
     def launches_for(self, inputs: Iterable[Any], schedule: Scheduler | None = None) -> list[Launch]:
         """The kernels that these inputs would launch. Nothing is built or run, so meta tensors will do."""
@@ -358,8 +358,8 @@ class FusionView:
         fd = self._definition
         fd._complete()
         try:
-            executable = fd._last or fd._prepare(fd._example_inputs(), None, None)
-            print(text := _source(executable.launches(), with_library=False))
+            bound = fd._last or fd._prepare(fd._example_inputs(), None, None)
+            print(text := _source(bound.launches(), with_library=False))
         except ArgumentError as error:
             raise DefinitionError("its sizes cannot be guessed: execute it, or use cuda_code_for(inputs)") from error
         return text

@@ -24,7 +24,7 @@ OPTIMIZE_AFTER_SECONDS = 0.3
 
 
 class _Launch(ctypes.Structure):
-    """Mirrors `Launch` in host/state.h."""
+    """One launch as the C++ side takes it. Its fields mirror `Launch` in host/state.h."""
 
     _fields_ = (
         ("call", ctypes.c_void_p),
@@ -40,6 +40,8 @@ class _Launch(ctypes.Structure):
 
 
 class _Launcher:
+    """A function that runs a packed launch of one kernel on the host, and raises what the checks find."""
+
     def __init__(self, kernel: Kernel, entry: compiler.Entry) -> None:
         declared = struct.calcsize("@" + kernel.signature)
         if _words(declared) != _words(entry.parameter_bytes):
@@ -113,5 +115,5 @@ def _require_launchable(kernel: Kernel) -> None:
 
 
 def _words(size: int) -> int:
-    """Sizes are compared in 8-byte words, because a signature may leave out the padding that ends a struct."""
+    """A size in 8-byte words. Sizes are compared so because a signature may leave out a struct's last padding."""
     return -(-size // 8)

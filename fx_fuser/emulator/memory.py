@@ -15,7 +15,7 @@ POISON = 0xFF  # a NaN in every floating type
 
 
 class Region(ctypes.Structure):
-    """Mirrors `Region` in host/state.h."""
+    """A range of addresses that kernels may touch. Its fields mirror `Region` in host/state.h."""
 
     _fields_ = (
         ("begin", ctypes.c_size_t),
@@ -28,6 +28,8 @@ class Region(ctypes.Structure):
 
 @dataclass(frozen=True, slots=True)
 class _Span:
+    """A region, with the Python objects that keep its addresses valid."""
+
     region: Region
     storage: torch.UntypedStorage  # held so that nothing else can take the addresses
     written: np.ndarray | None  # a flag for each byte, in memory allocated here
@@ -41,6 +43,8 @@ class _Span:
 
 
 class _Entered(threading.local):
+    """The stack of `Memory` contexts that one host thread has entered."""
+
     def __init__(self) -> None:
         self.memories: list[Memory] = []
 

@@ -19,6 +19,7 @@ C_NAMES = {
 
 
 def is_narrow_float(dtype: torch.dtype) -> bool:
+    """Whether it is a float of 16 or 8 bits, which is only a storage format: arithmetic on it is in float32."""
     return dtype.is_floating_point and dtype.itemsize < 4
 
 

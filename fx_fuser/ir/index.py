@@ -57,15 +57,15 @@ class Binary(Interned):
 
 
 Atom: TypeAlias = Symbol | Binary
-Monomial: TypeAlias = tuple[Atom, ...]
-Term: TypeAlias = tuple[Monomial, int]
+Monomial: TypeAlias = tuple[Atom, ...]  # a product of atoms
+Addend: TypeAlias = tuple[Monomial, int]  # one term of a polynomial: `4 * i * n` is ((i, n), 4)
 
 
 @dataclass(frozen=True, eq=False)
 class Expr(Interned):
-    """A sum of terms, never a constant. It prints as Python."""
+    """A polynomial over atoms, such as `4 * i + j // 2 + 1`, which prints as Python. A constant is an `int` instead."""
 
-    terms: tuple[Term, ...]
+    terms: tuple[Addend, ...]
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
@@ -80,7 +80,7 @@ class Expr(Interned):
 
     @cached_property
     def mentions(self) -> int:
-        """How many times it names a position. Substituting for those multiplies its length."""
+        """How many times it names a position: 2 in `i // 4 + i % 4`. Substituting multiplies its length by that."""
         atoms = [atom for monomial, _ in self.terms for atom in monomial if not is_size(atom.expr)]
         return sum(1 if isinstance(atom, Symbol) else mentions(atom.left) + mentions(atom.right) for atom in atoms)
 
@@ -135,14 +135,17 @@ Shape: TypeAlias = tuple[Index, ...]
 
 
 def size_symbol(name: str, low: int = 0) -> Symbol:
+    """A size: an unknown of at least `low` that is fixed for a whole launch."""
     return Symbol(name, low, None)
 
 
 def axis_symbol(name: str, extent: Index) -> Symbol:
+    """A position along an axis: an unknown in `range(extent)`."""
     return Symbol(name, 0, extent)
 
 
-def terms(x: Index) -> tuple[Term, ...]:
+def terms(x: Index) -> tuple[Addend, ...]:
+    """The terms of `x`: those of `4 * i + 3` are ((i,), 4) and ((), 3)."""
     if isinstance(x, Expr):
         return x.terms
     return (((), x),) if x else ()
@@ -174,6 +177,7 @@ def total(addends: Iterable[Index]) -> Index:
 
 
 def dot(index: Sequence[Index], strides: Sequence[Index]) -> Index:
+    """The offset of an index under these strides: 11 for (2, 3) and (4, 1)."""
     return total(i * stride for i, stride in zip(index, strides, strict=True))
 
 
@@ -202,18 +206,21 @@ def maximum(a: Index, b: Index) -> Index:
 
 
 def divides(divisor: int, x: Index) -> bool:
-    """Whether `x` is a multiple of `divisor` for all values of its symbols."""
+    """Whether `x` is a multiple of `divisor` for all values of its symbols, as `8 * i + 4` is of 4."""
     return all(factor % divisor == 0 for _, factor in terms(x))
 
 
 def at_most(a: Index, b: Index) -> bool:
-    """Whether `a <= b` can be proved."""
+    """Whether `a <= b` can be proved from the symbols' ranges. False also means unknown."""
     gap = b - a
     return gap >= 0 if isinstance(gap, int) else _nonnegative(gap)
 
 
 def stride_of(x: Index, symbol: Symbol) -> Index | None:
-    """How far `x` moves when `symbol` grows by one, or None if that is not the same everywhere."""
+    """How far `x` moves when `symbol` grows by one, or None if that is not the same everywhere.
+
+    Along `i` it is 4 for `4 * i + j`, 0 for `j`, and None for `i // 2`.
+    """
     steps = []
     for monomial, factor in terms(x):
         rest = _collect([(tuple(atom for atom in monomial if atom is not symbol), factor)])
@@ -225,6 +232,7 @@ def stride_of(x: Index, symbol: Symbol) -> Index | None:
 
 
 def substitute(x: Index, values: Mapping[Symbol, Index]) -> Index:
+    """`x` with these values for its symbols, simplified: `i // 4` at `i = 4 * a + b` is `a` where b < 4."""
     if isinstance(x, int) or x.symbols.isdisjoint(values):
         return x
     replaced = {atom: _substitute_atom(atom, values) for atom in x.atoms}
@@ -248,11 +256,14 @@ def evaluate(x: Index, values: Mapping[Symbol, Any]) -> Any:
 
 @_memoized
 def bounds(x: Index) -> tuple[Index, Index] | None:
-    """The least and the greatest value that `x` can take, in terms of sizes alone."""
+    """The least and the greatest value of `x`, in terms of sizes alone, or None if they are unknown.
+
+    For `4 * i + j` with i < 3 and j < 4 they are 0 and 11. They need not be reached, as each term is bounded alone.
+    """
     if is_size(x):
         return x, x
-    lows: list[Term] = []
-    highs: list[Term] = []
+    lows: list[Addend] = []
+    highs: list[Addend] = []
     for monomial, factor in terms(x):
         ranges = [ends for ends in map(_atom_bounds, monomial) if ends is not None]
         if len(ranges) < len(monomial) or not _monotonic(ranges):
@@ -355,7 +366,8 @@ def _sorted(atoms: Iterable[Atom]) -> Monomial:
     return tuple(sorted(atoms, key=lambda atom: atom.name))
 
 
-def _collect(addends: Iterable[Term]) -> Index:
+def _collect(addends: Iterable[Addend]) -> Index:
+    """The normal form of a sum: like terms added up, and in a fixed order."""
     factors: dict[Monomial, int] = {}
     for monomial, factor in addends:
         factors[monomial] = factors.get(monomial, 0) + factor
@@ -367,7 +379,7 @@ def _collect(addends: Iterable[Term]) -> Index:
     return Expr((*rest, *terms(constant)))
 
 
-def _exact_quotient(term: Term, divisor: Term) -> Term | None:
+def _exact_quotient(term: Addend, divisor: Addend) -> Addend | None:
     atoms = list(term[0])
     for atom in divisor[0]:
         if atom not in atoms:
@@ -377,7 +389,7 @@ def _exact_quotient(term: Term, divisor: Term) -> Term | None:
 
 
 def _take_multiples(x: Index, divisor: Index) -> tuple[Index, Index]:
-    """Write `x` as `quotient * divisor + rest`, with the plain multiples in the quotient."""
+    """A quotient and a rest with `x = quotient * divisor + rest`: `8 * i + j + 5` by 4 gives `2 * i + 1`, `j + 1`."""
     leading, *others = terms(divisor)
     quotient = _collect(filter(None, (_exact_quotient(term, leading) for term in terms(x))))
     rest = x - quotient * divisor
@@ -389,6 +401,7 @@ def _take_multiples(x: Index, divisor: Index) -> tuple[Index, Index]:
 
 @_memoized
 def _divmod(x: Index, divisor: Index) -> tuple[Index, Index]:
+    """`x // divisor` and `x % divisor`, with no division where ranges allow: `4 * i + j` by 4 is i and j if j < 4."""
     if divisor == 0:
         return 0, 0
     if isinstance(x, int) and isinstance(divisor, int):

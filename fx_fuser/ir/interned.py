@@ -10,6 +10,8 @@ _lock = threading.Lock()
 
 
 class _Interning(type):
+    """The metaclass whose constructor returns the live instance with these fields, if there is one."""
+
     def __call__(cls, *values: Any) -> Any:
         # Python holds 0.0, -0.0 and 0 equal, and NaN unequal to itself. A compiler must not.
         key = (cls, *[repr(value) if type(value) is float else value for value in values])

@@ -1,4 +1,7 @@
-"""The elementwise ops. One row says everything about an op.
+"""The elementwise ops. One row is all that an op needs to be typed, evaluated, costed and written as CUDA.
+
+What only a few ops have is listed by name in the stage that uses it: shorter forms for narrow floats in
+codegen/narrow.py, the reducers' atomics in codegen/stores.py, and nvFuser's spellings in script/reproducer.py.
 
 An op takes operands of one compute type: bool, an integer, float32 or float64. The narrow floats are storage
 formats, reached only through `Cast`, so every rounding is written out in the IR.
@@ -19,6 +22,8 @@ from fx_fuser.ir.philox import philox
 
 
 class Kind(Flag):
+    """A set of families of dtypes, to say which operands an op or a reducer takes."""
+
     BOOL = auto()
     INT = auto()
     FLOAT = auto()
@@ -33,6 +38,8 @@ class Kind(Flag):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Op:
+    """A row of the table: an op's types, its CUDA, the ATen function that it must equal, and its cost."""
+
     name: str
     arity: int
     accepts: Kind

@@ -9,6 +9,11 @@ from fx_fuser.ir.ops import Kind
 
 @dataclass(frozen=True, slots=True)
 class Reducer:
+    """A way to fold many elements into a state, of which a program reads the `results`.
+
+    States can be merged, so threads and blocks can each take a share of the elements.
+    """
+
     name: str
     struct: str
     accepts: Kind

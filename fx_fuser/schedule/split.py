@@ -17,7 +17,10 @@ def block_symbol(tiling: Tiling, name: str) -> Symbol:
 
 
 def unfinished(schedule: Schedule, over: frozenset[Symbol]) -> tuple[Symbol, ...]:
-    """The axes along which a reduction over `over` still has several states when the launch ends."""
+    """The axes along which a reduction over `over` still has several states when the launch ends.
+
+    For a `col` tiling of 4 blocks with no cluster, that is `col_block < 4`.
+    """
     left: list[Symbol] = []
     for tiling, name in zip(schedule.tilings, schedule.names, strict=True):
         if not tiling.within(over):
@@ -28,7 +31,11 @@ def unfinished(schedule: Schedule, over: frozenset[Symbol]) -> tuple[Symbol, ...
 
 
 def split_off_finish(part: Part, schedule: Schedule, numbers: Iterator[int]) -> tuple[Part, Part | None]:
-    """The part as the schedule can run it, and what must follow. `numbers` names the new temporaries."""
+    """The part as the schedule can run it, and the part that must follow, if any.
+
+    A sum of 4096 elements in 4 blocks becomes a part that stores `tmp[block]`, and one that merges those 4 states and
+    makes the stores that needed the sum. `numbers` names the new temporaries.
+    """
     over = next((over for over in part.reduced if unfinished(schedule, over)), None)
     if over is None:
         return part, None

@@ -48,7 +48,7 @@ def axis_of(dim: Index, rank: int) -> int:
     return static(dim, "dim") % max(rank, 1)
 
 
-def axes_of(dims: Index | Sequence[Index] | None, rank: int) -> list[int]:
+def reduced_axes(dims: Index | Sequence[Index] | None, rank: int) -> list[int]:
     """The axes that a reduction names. To name none is to name all."""
     listed = dims if isinstance(dims, Sequence) else [] if dims is None else [dims]
     return sorted(axis_of(dim, rank) for dim in listed) if listed and rank else list(range(rank))

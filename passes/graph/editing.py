@@ -10,11 +10,15 @@ _DESCRIBES_VALUE = ("val", "tensor_meta", "original_aten", "unbacked_bindings")
 
 
 def traced(node: Any) -> Any:
+    """The example of a node's value that tracing left, such as a fake tensor."""
     return node.meta["val"]
 
 
 def insert(before: fx.Node, op: OpOverload, *args: Any, **kwargs: Any) -> fx.Node:
-    """The new node belongs to the same line of the user's, and to the same checkpointed region."""
+    """A new call just before a node, with its example value worked out.
+
+    It takes that node's other metadata, so it belongs to the same line of the user's and the same checkpointed region.
+    """
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, args, kwargs)
     node.meta = {key: item for key, item in before.meta.items() if key not in _DESCRIBES_VALUE}

@@ -8,7 +8,7 @@ from fx_fuser.compat.internals import OpOverload, schema_of
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
-    """All of them, in the schema's order. One that is left out has its default."""
+    """All of a call's arguments by name, in the schema's order. One that is left out has its default."""
     assert isinstance(node.target, OpOverload)
     defaults = {formal.name: formal.default_value for formal in schema_of(node.target).arguments}
     return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}

@@ -24,7 +24,11 @@ SIZE_OPS: dict[str, Callable[..., Any]] = {
 
 
 class SizeSpeller:
-    """For one walk over a graph, in order. It uses the nodes that it has been shown, and those that it has made."""
+    """Finds or makes the node that gives a symbolic size: for `2 * s0`, a `mul` of the node that gives `s0`.
+
+    It serves one walk over a graph in order, and uses only the nodes that it has been shown or has made, so that none
+    is used before it is defined.
+    """
 
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
@@ -41,6 +45,7 @@ class SizeSpeller:
         return type(size).__name__ in SIZE_OPS and not is_fraction and all(map(self.can_spell, size.args))
 
     def spell(self, size: Any) -> Any:
+        """An integer or a node for the size. New nodes go to the graph's insertion point."""
         if isinstance(size, int) or size.is_Integer:
             return int(size)
         if size not in self._nodes:

@@ -48,7 +48,10 @@ def _foreign_results(graph: fx.Graph) -> dict[fx.Node, str]:
 
 
 def _relies_on_operands(node: fx.Node) -> bool:
-    """The caller gets a result as the op gave it, and so does another custom op, as in eager."""
+    """Whether a node trusts its operands to be as traced.
+
+    The graph's output and another custom op do not: they get a result as the op gave it, as in eager.
+    """
     return node.op == "call_function" and not is_foreign(node) and node.target is not aten.sym_size.int
 
 

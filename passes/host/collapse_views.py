@@ -27,10 +27,11 @@ _QUERIES = (aten.sym_size.int, aten.sym_stride.int)
 
 
 def collapse_views(graph: fx.Graph, visible_outputs: int | None, inputs_are_guarded: bool) -> None:
-    """Give an ATen op one new header on the base's memory in place of a chain of views.
+    """Replace each chain of views that an ATen op reads by one new tensor header on the base's memory.
 
-    Such a tensor has no `_base` and a version counter of its own, so a view stays a real one where the caller gets it,
-    and where autograd saves memory that the caller could write to.
+    For x of [2, 3, 4], `x.view(6, 4).t()` becomes one header with shape [4, 6] and strides (1, 4). Such a tensor has no
+    `_base`, and has a version counter of its own, so a view stays a real one where the caller gets it, and where
+    autograd saves memory that the caller could write to.
     """
     _compute_sizes_of_views(graph)
     real = _real_views(graph, visible_outputs)
@@ -50,7 +51,7 @@ def collapse_views(graph: fx.Graph, visible_outputs: int | None, inputs_are_guar
 
 
 def _compute_sizes_of_views(graph: fx.Graph) -> None:
-    """No view should be made only to be measured."""
+    """Replace each query of a view's size by arithmetic, so that no view is made only to be measured."""
     sizes = SizeSpeller(graph)
     for node in list(graph.nodes):
         if node.target in _QUERIES and _is_plain_view(node.all_input_nodes[0]):
@@ -66,6 +67,7 @@ def _compute_sizes_of_views(graph: fx.Graph) -> None:
 
 
 def _real_views(graph: fx.Graph, visible_outputs: int | None) -> set[fx.Node]:
+    """The nodes that must not be collapsed, because something may write through them or look at their base."""
     outputs: Any = graph.output_node()
     visible: list[fx.Node] = []
     fx.map_arg(outputs.args[0][:visible_outputs], visible.append)
@@ -91,6 +93,7 @@ def _is_plain_view(node: fx.Node) -> bool:
 
 
 def _collapse(view: fx.Node, sizes: SizeSpeller, inputs_are_guarded: bool) -> fx.Node | None:
+    """A node with the view's layout on its base's memory, or None if that layout cannot be written here."""
     base = view
     while _is_plain_view(base):
         base = base.all_input_nodes[0]

@@ -1,4 +1,4 @@
-"""Integers that change from call to call but size nothing, such as a position in a cache.
+"""Moving to the device the integers that change from call to call but are in no shape, such as a place in a cache.
 
 A CUDA graph freezes its kernels' arguments, so each value would need a recording of its own. Here the host works out
 such integers before the graph runs, and the graph reads them from the device.
@@ -24,7 +24,7 @@ _DTYPES = (torch.int64, torch.float32, torch.float64)
 
 @dataclass(frozen=True, slots=True)
 class Counters:
-    """Calls a rewritten graph as the original was called."""
+    """A wrapper that calls a rewritten graph as the original was called, by putting its integers on the device."""
 
     inputs: list[int]  # the places of the integers that it no longer reads
     outputs: list[int]  # and of those that it no longer returns
@@ -43,7 +43,7 @@ class Counters:
 
 
 def move_counters(gm: fx.GraphModule) -> Counters | None:
-    """Rewrite a graph that runs on one device, if it has such integers."""
+    """Make a graph on one device read such integers from tensors. Returns its wrapper, or None if it has none."""
     sources = _host_integers(gm.graph)
     pinned = _sizing_symbols(gm.graph, sources)
     moved = [node for node, symbols in sources.items() if symbols - pinned]
@@ -86,7 +86,7 @@ def _host_integers(graph: fx.Graph) -> dict[fx.Node, set[Any]]:
 
 
 def _sizing_symbols(graph: fx.Graph, sources: dict[fx.Node, set[Any]]) -> set[Any]:
-    """Those in a layout, or behind an integer that some op needs on the host."""
+    """The symbols that must stay on the host: those in a layout, or behind an integer that some op needs there."""
     values = tree_leaves([node.meta.get("val") for node in graph.nodes])
     pinned = set(free_symbols([value for value in values if isinstance(value, torch.Tensor)]))
     for node, symbols in sources.items():
@@ -103,7 +103,7 @@ def _takes_tensor(user: fx.Node, number: fx.Node) -> bool:
 
 
 def _host_function(gm: fx.GraphModule, integers: dict[fx.Node, set[Any]], *wanted: list[fx.Node]) -> Boxed:
-    """It takes the graph's inputs, and gives the lists of `wanted` integers."""
+    """A function from the graph's inputs to the lists of `wanted` integers."""
     host, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in gm.graph.nodes:
         if node.op == "placeholder" or node in integers:

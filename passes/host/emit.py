@@ -36,6 +36,8 @@ _METHODS: dict[Any, str] = {aten.view.default: "view", aten.sym_size.int: "size"
 
 @dataclass(frozen=True, slots=True)
 class Listing:
+    """The source of a function `run(inputs)`, and the objects that its global names stand for."""
+
     source: str
     names: dict[str, Any]
 
@@ -46,13 +48,15 @@ class Listing:
 
 
 def emit(graph: fx.Graph, owner: torch.nn.Module) -> Listing:
-    """`owner` holds the graph's constants and subgraphs."""
+    """The graph as Python, which frees each value after its last use. `owner` holds its constants and subgraphs."""
     emitter = _Emitter(graph, owner)
     source = "def run(inputs):\n" + "".join(f"    {line}\n" for line in emitter.lines())
     return Listing(source, dict(emitter.globals.values()))
 
 
 class _Emitter:
+    """Writes a line for each node, and collects the objects that have no literal as globals."""
+
     def __init__(self, graph: fx.Graph, owner: torch.nn.Module) -> None:
         self.graph, self.owner = graph, owner
         self.locals = {node: f"v{number}" for number, node in enumerate(graph.nodes)}

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 def tie_saved_tensors(graph: fx.Graph, visible_outputs: int | None) -> None:
-    """Save such a tensor as a true view of the result, or as a copy where several pieces count apart."""
+    """Make each saved tensor that shares a result's memory share its version counter too, or else save a copy."""
     if visible_outputs is None:
         return
     output: Any = graph.output_node()

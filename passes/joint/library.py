@@ -39,6 +39,7 @@ def is_library_call(target: object) -> bool:
 
 
 def rewrite_library_calls(graph: fx.Graph, device_type: str) -> None:
+    """Pad badly aligned matmuls, and take the bias and its gradient out of convolutions."""
     padded: dict[tuple[fx.Node, tuple[int, ...]], fx.Node] = {}
     for node in list(graph.nodes):
         if node.target in (aten.mm.default, aten.addmm.default) and _runs_on(node, device_type):
@@ -55,7 +56,11 @@ def _runs_on(node: fx.Node, device_type: str) -> bool:
 
 
 def _split_bias(node: fx.Node) -> None:
-    """Eager adds cuDNN's bias in a kernel of its own. Its depthwise kernel adds the bias before it rounds."""
+    """Make a convolution's bias an `add` of its own, which can fuse with what follows.
+
+    The bits stay, because eager too adds cuDNN's bias in a separate kernel. Its depthwise kernel adds the bias before
+    it rounds, so that one is left alone.
+    """
     x, weight, bias, *settings = node.args
     result = node.meta["val"]
     is_depthwise = settings[-1] != 1 and hint(traced(weight).shape[1]) == 1 and hint(result.stride(-1)) == 1
@@ -69,6 +74,7 @@ def _split_bias(node: fx.Node) -> None:
 
 
 def _split_bias_gradient(node: fx.Node) -> None:
+    """Make the gradient of a convolution's bias a `sum` of its own, which can share another kernel's read."""
     gradient, *_, wanted = node.args
     assert isinstance(wanted, list | tuple)
     if not wanted[2]:
@@ -82,7 +88,10 @@ def _split_bias_gradient(node: fx.Node) -> None:
 
 
 def _pad_matmul(node: fx.Node, padded: dict[tuple[fx.Node, tuple[int, ...]], fx.Node]) -> None:
-    """The padding fuses into what makes the operands, and cutting it off fuses into what reads the result."""
+    """Pad a large 16-bit matmul's operands with zeros to aligned sizes, and cut the result back.
+
+    The padding fuses into what makes the operands, and the cut into what reads the result.
+    """
     *bias, left, right = node.args
     sizes = (*traced(left).shape, traced(right).shape[1])
     rows, depth, columns = extra = _padding(left, right)
@@ -94,7 +103,7 @@ def _pad_matmul(node: fx.Node, padded: dict[tuple[fx.Node, tuple[int, ...]], fx.
         return
 
     def pad(operand: Any, *amounts: int) -> Any:
-        """In the order of the operand's memory, so that a matrix and its transpose share one padded copy."""
+        """The operand padded in the order of its memory, so that a matrix and its transpose share one copy."""
         if not any(amounts):
             return operand
         if _is_column_major(operand):
@@ -130,6 +139,7 @@ def _padding(left: Any, right: Any) -> tuple[int, int, int]:
 
 
 def _shortfall(size: int | torch.SymInt) -> int:
+    """What to add to a size to align it: 4 to 100, and 47 to 50257, as a large one goes to a multiple of 64."""
     if not isinstance(size, int) or size % _ALIGNED == 0 or size == 1:
         return 0
     multiple = _WELL_ALIGNED if size >= _WELL_ALIGNED**2 else _ALIGNED

@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 
 def split_joint_graph(joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[fx.GraphModule, ...]:
+    """The forward and the backward of a joint graph, cut where the least has to be saved."""
     overwritten = _overwritten_inputs(joint.graph)
     if free := settings.get("static_lifetime_input_indices"):  # saving a buffer costs nothing, unless it takes a copy
         settings["static_lifetime_input_indices"] = [place for place in free if place not in overwritten]
@@ -48,7 +49,10 @@ def _overwritten_inputs(joint: fx.Graph) -> dict[int, fx.Node]:
 
 
 def _save_copies(forward: fx.GraphModule, backward: fx.GraphModule, overwritten: set[str], visible: int) -> None:
-    """The partitioner takes an input to keep its value until backward. Where it does not, save a copy."""
+    """Save a copy of each saved input that the forward overwrites.
+
+    The partitioner takes inputs to keep their values.
+    """
     names = overwritten - {target.name for node in backward.graph.nodes for target in written_by(node)}
     output: Any = forward.graph.output_node()
     results = list(output.args[0])

@@ -59,7 +59,8 @@ def _large_sources(root: fx.Node, stop: Callable[[fx.Node], bool]) -> list[fx.No
 def _narrow_pool_indices(backward: fx.Node) -> None:
     """Route a max pool's int64 indices through a narrow type, which is then the cheapest place to cut.
 
-    An index lies a short way past the corner of its window.
+    An index lies a short way past the corner of its window: at most 2 * 112 + 2 = 226 for a 3 x 3 window in an image
+    112 wide, which fits a byte.
     """
     arguments: Any = backward.args
     _, image, kernel, stride, padding, dilation, _, indices = arguments

@@ -11,7 +11,7 @@ FXF_DEVICE T greatest(T a, T b) {
   return a > b ? a : b;
 }
 
-// Division that rounds down, for a dividend that may be negative.
+// Division that rounds down, for a dividend that may be negative: -1 / 4 is -1, where C++ gives 0.
 template <class T>
 FXF_DEVICE T divide_down(T x, T divisor) {
   return x / divisor - (x % divisor < 0);
@@ -22,7 +22,8 @@ FXF_DEVICE T modulo(T x, T divisor) {
   return x - divide_down(x, divisor) * divisor;
 }
 
-// A divisor known only at launch. The host finds the multiplier, and dividing takes three instructions.
+// A divisor known only at launch. The host finds the multiplier, so that dividing takes three instructions.
+// For 3 it is 0x55555556 with a shift of 2, and 10 / 3 is (mul_high(10, multiplier) + 10) >> 2 = 13 >> 2 = 3.
 struct Divisor {
   int value;
   u32 multiplier;
@@ -32,7 +33,8 @@ struct Divisor {
 FXF_DEVICE int operator/(int x, Divisor by) { return (mul_high(x, by.multiplier) + x) >> by.shift; }
 FXF_DEVICE int operator%(int x, Divisor by) { return x - x / by * by.value; }
 
-// An index that was read from data. One that is not in use may hold anything.
+// An index that was read from data, asserted to lie in [0, extent). One that is not in use may hold anything, and
+// gives 0 if it is outside.
 FXF_DEVICE i64 checked_index(i64 index, i64 extent, bool in_use = true) {
   const bool inside = static_cast<u64>(index) < static_cast<u64>(extent);
   device_assert(inside || !in_use, "index out of range");
@@ -40,6 +42,7 @@ FXF_DEVICE i64 checked_index(i64 index, i64 extent, bool in_use = true) {
 }
 
 // The arguments of N parts that share one body. Part i takes the blocks from bounds[i] up to bounds[i + 1].
+// With bounds {0, 4, 6}, block 5 is block 1 of part 1.
 template <class Arguments, int N>
 struct Parts {
   Arguments arguments[N];

@@ -15,7 +15,7 @@ struct Accesses {
 
 }  // namespace element
 
-// Gives zeros, and touches no memory, unless `on`.
+// The N elements at `p`, read W at a time. Unless `on`, it gives zeros and touches no memory.
 template <int N, int W = N, class T>
 FXF_DEVICE Pack<T, N> load(const T* p, bool on = true) {
   constexpr int bytes = element::Accesses<T, N, W>::bytes;

@@ -5,7 +5,8 @@ struct Halves {
   u32 low, high;
 };
 
-// One instruction. Written in C++, it becomes two, or drags the arithmetic around it into 64 bits.
+// The 64-bit product of two words, in one instruction. Written in C++, it becomes two, or drags the arithmetic around
+// it into 64 bits.
 FXF_DEVICE Halves multiply_wide(u32 a, u32 b) {
 #ifdef FXF_EMULATED
   return {a * b, mul_high(a, b)};

@@ -31,7 +31,8 @@ struct Min {
   FXF_DEVICE void merge(Min other) { add(other.value); }
 };
 
-// NaN beats every number, and the first position wins a tie, so the order of the elements does not matter.
+// The largest or the smallest element, with its position. NaN beats every number, and the first position wins a tie,
+// so the order of the elements does not matter.
 template <class T, class Position, bool LARGEST>
 struct Best {
   T value = LARGEST ? lowest<T>() : highest<T>();
@@ -128,6 +129,7 @@ struct OnlineSoftmax {
 
 // SIZE threads, STRIDE apart in a block of THREADS, and those in the same places of the other BLOCKS of a cluster.
 // Each of its WARPS warps holds LANES members. Those combine by shuffles, and the warps meet in shared memory.
+// In Team<8, 32, 256>, thread 5 works with threads 37, 69... and 229, so LANES is 1 and WARPS is 8.
 template <int SIZE, int STRIDE, int THREADS, int BLOCKS = 1>
 struct Team {
   static constexpr int ROOM = 32 % STRIDE == 0 ? 32 / STRIDE : 1;

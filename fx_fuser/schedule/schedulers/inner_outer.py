@@ -17,7 +17,7 @@ from fx_fuser.schedule.schedule import Schedule, Tiling
 from fx_fuser.schedule.schedulers.normalization import row_teams
 from fx_fuser.target import VECTOR_BYTES, WARP
 
-_REGISTER_FILE = 1 << 16
+_REGISTER_FILE = 1 << 16  # 32-bit registers on an SM
 _GRAIN = 4 * WARP  # the file has four equal quarters, and a warp lies in one
 _BYTES_IN_FLIGHT = 24 << 10  # with 20 KB a lone block is 13% slower on an H200 than two blocks are
 _SPARE_REGISTERS = 28  # for addresses, row statistics and the values in flight
@@ -28,6 +28,7 @@ _MIN_STEPS = 2  # rows for each thread: with fewer, the partial sums outweigh th
 
 
 def propose(problem: Problem) -> Iterator[Schedule | Refusal]:
+    """Schedules for a nest with columns, ordered by how little they strain the register file."""
     nest = problem.nest
     if not nest.columns:
         return

@@ -25,6 +25,7 @@ _LIVE_VALUES = 64  # the most computed values that a thread keeps from one pass 
 
 
 def propose(problem: Problem) -> Iterator[Schedule | Refusal]:
+    """Schedules for a nest that walks its rows more than once: with the row in registers, and then in shared memory."""
     nest = problem.nest
     if not isinstance(nest.rows, Reducing) or nest.columns or (nest.passes == 1 and not nest.groups):
         return
@@ -51,6 +52,7 @@ def _with_algorithm(schedule: Schedule) -> Schedule:
 def _along_memory(
     problem: Problem, row: frozenset[Symbol], group: frozenset[Symbol] | None, length: int
 ) -> Iterator[Schedule]:
+    """Schedules for rows that run along memory, so that a thread's vectors lie within one row."""
     cols = problem.vectorized(problem.among(group or row), peel=not group)
     if length * problem.loaded_bytes <= _MAX_REGISTER_ROW:
         yield from _rows_in_registers(problem, row, cols, max(1, length // cols.vector))
@@ -59,7 +61,10 @@ def _along_memory(
 
 
 def row_teams(vectors: int, wanted_unroll: float, max_unroll: int, large: int = 1024) -> list[tuple[int, int]]:
-    """Thread counts and unrolls that cover a row, best first: few idle threads, the wanted unroll, no barrier."""
+    """The pairs of threads and unroll that cover a row, best first: few idle threads, the wanted unroll, no barrier.
+
+    A row of 512 vectors is covered by 128 threads x 4 unrolled, by 256 x 2, and so on.
+    """
 
     def badness(choice: tuple[int, int]) -> float:
         threads, unroll = choice
@@ -74,6 +79,7 @@ def row_teams(vectors: int, wanted_unroll: float, max_unroll: int, large: int = 
 
 
 def _rows_in_registers(problem: Problem, row: frozenset[Symbol], cols: Tiling, vectors: int) -> Iterator[Schedule]:
+    """Schedules in which one block, or a part of one, holds a whole row in its registers."""
     kept, across_groups = problem.apart_from(row), problem.among(row.difference(cols.axes))
     vector_bytes = max(4, problem.loaded_bytes * cols.vector)
     # With few rows the time is one row's latency, which more threads shorten.
@@ -97,6 +103,7 @@ def _rows_in_registers(problem: Problem, row: frozenset[Symbol], cols: Tiling, v
 
 
 def _occupancy(threads: int, unroll: int) -> int:
+    """How many such blocks ptxas must leave registers for on an SM, or 0 to let it choose."""
     if _LARGE_BLOCK < threads <= 512:
         return 2  # which still leaves each thread 64 registers
     # Told that it has registers to spare, ptxas keeps a small tile's loads ahead of the reduction.
@@ -123,6 +130,7 @@ def _row_tilings(
 def _rows_in_shared_memory(
     problem: Problem, kept: tuple[Symbol, ...], cols: Tiling, vectors: int
 ) -> Iterator[Schedule]:
+    """Schedules for long rows, which are staged in the shared memory of a block or spread over a cluster."""
     target, vector_bytes = problem.target, problem.loaded_bytes * cols.vector
     needed = power_of_two_at_least(-(-vectors * vector_bytes // _STAGED_BYTES))
     busy = power_of_two_at_least(min(target.sm_count // problem.size(kept, target.sm_count), vectors // 512))
@@ -135,6 +143,7 @@ def _rows_in_shared_memory(
 
 
 def _columns_in_registers(problem: Problem, reduced: frozenset[Symbol], height: int) -> Iterator[Schedule]:
+    """Schedules for a reduction across memory, as in `softmax(0)`: a block holds a strip of whole columns."""
     cols = problem.vectorized(problem.apart_from(reduced))
     max_unroll = max(1, min(8, _MAX_REGISTER_BYTES // (problem.loaded_bytes * cols.vector)))
     schedules = []

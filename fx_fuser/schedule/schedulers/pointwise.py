@@ -14,12 +14,11 @@ _THREADS = 128
 _MOVED_BYTES = 64  # for each thread
 _LOADED_BYTES = 16  # for each thread: what hides the latency at full occupancy
 _LONG_ROW = 256
-_BROADCAST_RATIO = (
-    2.5  # how many times its own bytes a thread must load from broadcast operands before sharing them pays
-)
+_BROADCAST_RATIO = 2.5  # sharing broadcast operands pays once a thread loads this many times its own bytes of them
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
+    """Schedules for a nest with no levels: the widest vectors, unrolled until a block moves enough bytes."""
     if problem.nest.levels:
         return
     sizes = dict.fromkeys((problem.block_threads or _THREADS, 256))

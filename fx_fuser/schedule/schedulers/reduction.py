@@ -20,13 +20,14 @@ _BYTES_IN_FLIGHT = 64  # for each of those threads
 _LAUNCH_STEPS = 4  # a second launch costs about as much as this many trips to memory
 _LATENCY_BOUND_BYTES = 10 << 20
 _STRIPS = 96  # enough to occupy the SMs
-_STATE_REGISTERS = 48
-_COLUMN_REGISTERS = 28
+_STATE_REGISTERS = 48  # of a thread, for the states of merged reductions
+_COLUMN_REGISTERS = 28  # of a thread, for its columns' states and invariants
 _SHORT_RUN_BYTES = 64
 _SMALL_BYTES = 1 << 20  # the time for less than this is latency, however it is read
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
+    """Schedules for a nest with one reducing level, the last of which fits any GPU."""
     if not _has_one_reduction(problem.nest):
         return
     reduced = problem.nest.row_axes
@@ -62,9 +63,10 @@ def _state_words(part: Part) -> int:
 
 
 def _in_cluster(problem: Problem, schedule: Schedule, reduced: frozenset[Symbol]) -> Schedule | None:
-    """The schedule with a row's blocks in one cluster, which saves the second launch, if they are few enough.
+    """The schedule with a row's blocks in one cluster, which saves the second launch, or None if they are many.
 
-    Not down long columns, where each element fetches its own states from every peer: 89 us against 52 on an H200.
+    It is also None down long columns, where each element would fetch its own states from every peer: 89 us against 52
+    on an H200.
     """
     split = next(tiling for tiling in schedule.tilings if tiling.within(reduced))
     blocks = split.blocks or 1
@@ -87,6 +89,7 @@ def short_inner_run(problem: Problem) -> bool:
 def _along_rows(
     problem: Problem, reduced: frozenset[Symbol], threads: int, in_flight: int, capacity: int
 ) -> tuple[Tiling, ...]:
+    """The tilings for reduced axes that run along memory, as in `sum(-1)`: neighbouring threads share a result."""
     kept = problem.apart_from(reduced)
     cols = problem.vectorized(problem.among(reduced), peel=True)
     rows = problem.size(kept, capacity // WARP)
@@ -105,6 +108,7 @@ def _along_rows(
 def _down_columns(
     problem: Problem, reduced: frozenset[Symbol], threads: int, in_flight: int, capacity: int
 ) -> tuple[Tiling, ...]:
+    """The tilings for reduced axes that run across memory, as in `sum(0)`: neighbouring threads have their own."""
     cols = _within_registers(problem, reduced, problem.vectorized(problem.apart_from(reduced)))
     width, height = problem.size(cols.axes, capacity * cols.vector), problem.size(reduced, capacity)
     # A large problem is split among blocks that read long runs. A small one is bound by latency, not bandwidth:
@@ -130,6 +134,7 @@ def _within_registers(problem: Problem, reduced: frozenset[Symbol], cols: Tiling
 
 
 def _unroll(problem: Problem, vectorized: Tiling, in_flight: int, most: int = 8) -> int:
+    """How many vectors a thread loads at once to have `in_flight` bytes under way: 4 of 16 bytes for 64."""
     return power_of_two_at_most(min(most, in_flight // (problem.loaded_bytes * vectorized.vector)))
 
 

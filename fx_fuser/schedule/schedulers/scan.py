@@ -11,6 +11,7 @@ _BLOCK = 256
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
+    """The one schedule for a scan. Its team grows as the rows get fewer, since a row cannot leave its block."""
     if not isinstance(level := problem.nest.rows, Scanning):
         return
     axis = level.axis

@@ -32,6 +32,7 @@ class _Shapes(NamedTuple):
 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
+    """Schedules for a nest with no levels whose large accesses have two different innermost axes."""
     if problem.nest.levels:
         return
     by_role = sorted(problem.major, key=lambda access: not isinstance(access, Store))
@@ -60,6 +61,7 @@ def propose(problem: Problem) -> Iterator[Schedule]:
 
 
 def _shapes(problem: Problem, down: Symbol, cols: Tiling) -> _Shapes:
+    """The block shapes worth trying, which depend on the direction and the width of the stores."""
     if cols.vector <= 2:  # a row's runs are short, and wider blocks keep them whole
         return _Shapes((1, 2), (512, 256), (64, 32))
     stores = [access for access in problem.major if isinstance(access, Store)]
@@ -77,5 +79,6 @@ def _side(problem: Problem, axis: Symbol) -> Tiling:
 
 
 def _fits(problem: Problem, points: int) -> bool:
+    """Whether a square of this many points fits in one thread's registers, and its code stays short."""
     small = points * problem.loaded_bytes <= _MAX_SQUARE_BYTES
     return small and points * len(problem.part.scalars) <= _MAX_SQUARE_SCALARS

@@ -20,7 +20,7 @@ from fx_fuser.ir.tensor import compound
 from fx_fuser.ir.tensor.build import require
 from fx_fuser.ir.tensor.complex import Complex, ComplexTerm, lift_complex
 from fx_fuser.ir.tensor.value import Value, apply, lift, where
-from fx_fuser.passes.convert.operands import axes_of, common_dtype, is_host
+from fx_fuser.passes.convert.operands import common_dtype, is_host, reduced_axes
 from fx_fuser.passes.convert.registry import (
     RULES,
     Call,
@@ -296,7 +296,7 @@ def _nansum(call: Call, x: ComplexTerm, dims: reductions.Dims, keepdim: bool) ->
 
 @complex_rule(aten.logsumexp)
 def _logsumexp(call: Call, x: Complex, dims: reductions.Dims, keepdim: bool) -> Complex:
-    z, axes = _wide(call, x), axes_of(dims, len(x.shape))
+    z, axes = _wide(call, x), reduced_axes(dims, len(x.shape))
     peak = z.real.reduce(MAX, axes)
     peak = where(apply("isinf", peak), 0, peak)
     return cx.log(cx.exp(z - peak).map(lambda part: compound.total(part, axes))) + peak

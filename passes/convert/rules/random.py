@@ -54,7 +54,7 @@ class _Place:
 
     thread: Index
     used: Index  # the words that the thread took in its earlier turns
-    lane: Index  # in the vector of this turn
+    in_vector: Index  # its place in the vector of this turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,11 +172,11 @@ def _draw(
     def tabulated(position: Callable[[_Place], Index]) -> Value:
         return iota(size, lambda index: position(_locate(index, size, order, threads, width)))
 
-    # Neighbours differ only in the lane. Keeping it apart lets nvcc see that they share a counter.
-    lane = tabulated(lambda place: place.lane)
+    # Neighbours differ only in their place in the vector. Keeping it apart lets nvcc see that they share a counter.
+    in_vector = tabulated(lambda place: place.in_vector)
     start = shift if counter is None else shift + counter
-    block = start + tabulated(lambda place: words * place.used // 4) + apply("bitwise_right_shift", lane, 2)
-    word = tabulated(lambda place: words * place.used % 4) + lane
+    block = start + tabulated(lambda place: words * place.used // 4) + apply("bitwise_right_shift", in_vector, 2)
+    word = tabulated(lambda place: words * place.used % 4) + in_vector
     arguments = lift(0, torch.int64) if seed is None else seed, tabulated(lambda place: place.thread), block
     pair = where((word & 2).eq(0), apply("philox_low", *arguments), apply("philox_high", *arguments))
     return _Draw(pair & _WORD, apply("bitwise_right_shift", pair, 32) & _WORD, (word & 1).eq(0))

@@ -11,7 +11,7 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.reducers import ARGMAX, ARGMIN, MAX, MIN, PROD, SUM, Reducer
 from fx_fuser.ir.tensor import compound
 from fx_fuser.ir.tensor.value import Value, apply, positions, where
-from fx_fuser.passes.convert.operands import Scalar, at_least_1d, axes_of, axis_of, constant, rounded
+from fx_fuser.passes.convert.operands import Scalar, at_least_1d, axis_of, constant, reduced_axes, rounded
 from fx_fuser.passes.convert.registry import Call, aten, rule
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -19,17 +19,17 @@ Dims: TypeAlias = int | Sequence[int] | None
 
 def fold(reducer: Reducer, call: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     x = rounded(x, call.dtype)
-    return x.reduce(reducer, axes_of(dims, x.rank)) if x.rank else x
+    return x.reduce(reducer, reduced_axes(dims, x.rank)) if x.rank else x
 
 
 def _test(reducer: Reducer, call: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     """`any` or `all`. Unlike the other reductions, these reduce nothing when given an empty list."""
     truth = x.to(torch.bool)
-    return truth if dims == [] or not x.rank else truth.reduce(reducer, axes_of(dims, x.rank))
+    return truth if dims == [] or not x.rank else truth.reduce(reducer, reduced_axes(dims, x.rank))
 
 
 def _best(reducer: Reducer, call: Call, x: Value, dim: int | None, keepdim: bool) -> tuple[Value, Value]:
-    axes = axes_of(dim, x.rank)
+    axes = reduced_axes(dim, x.rank)
     return x.widen().reduce(reducer, axes), x.widen().reduce(reducer, axes, "position")
 
 
@@ -88,13 +88,13 @@ def _trace(call: Call, x: Value) -> Value:
 
 @rule(aten.mean)
 def _mean(call: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return compound.mean(rounded(x, call.dtype), axes_of(dims, x.rank))
+    return compound.mean(rounded(x, call.dtype), reduced_axes(dims, x.rank))
 
 
 @rule(aten.var_mean)
 def _var_mean(call: Call, x: Value, dims: Dims, correction: Scalar | None, keepdim: bool) -> tuple[Value, Value]:
     lost = 1 if correction is None else constant(correction, "correction")
-    return compound.var_mean(x.widen(), axes_of(dims, x.rank), lost)
+    return compound.var_mean(x.widen(), reduced_axes(dims, x.rank), lost)
 
 
 @rule(aten.std_mean)
@@ -115,7 +115,7 @@ def _std(call: Call, x: Value, dims: Dims, correction: Scalar | None, keepdim: b
 
 @rule(aten.logsumexp)
 def _logsumexp(call: Call, x: Value, dims: Dims, keepdim: bool) -> Value:
-    x, axes = rounded(x, call.dtype), axes_of(dims, x.rank)
+    x, axes = rounded(x, call.dtype), reduced_axes(dims, x.rank)
     peak = x.reduce(MAX, axes)
     result = apply("log", compound.exp(x - peak, call.exact_math).reduce(SUM, axes)) + peak
     return where(apply("isinf", peak), peak, result)
@@ -123,7 +123,7 @@ def _logsumexp(call: Call, x: Value, dims: Dims, keepdim: bool) -> Value:
 
 @rule(aten.linalg_vector_norm, aten.norm)
 def vector_norm(call: Call, x: Value, order: Scalar | None = 2, dims: Dims = None, keepdim: bool = False) -> Value:
-    x, axes = rounded(x, call.dtype), axes_of(dims, x.rank)
+    x, axes = rounded(x, call.dtype), reduced_axes(dims, x.rank)
     p = 2 if order is None else constant(order, "order")
     if p == 2:
         return apply("sqrt", compound.total(x * x, axes))
