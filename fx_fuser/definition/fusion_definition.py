@@ -311,11 +311,10 @@ class FusionDefinition:
 
     def _example_inputs(self) -> list[Any]:
         """Contiguous tensors that hold no data, as the kernels take them."""
-        tensors = {value.node for value in self._values if type(value) in (Value, Unsigned)}
         examples: list[Any] = []
         for node in self._draft.inputs:
             shape = [size if isinstance(size, int) else _SOME_SIZE for size in node.shape]
-            is_tensor = node.strides is not None or node in tensors
+            is_tensor = node in self._draft.tensors
             examples.append(torch.empty(shape, dtype=node.dtype, device="meta") if is_tensor else _SOME_SIZE)
         return examples
 

@@ -27,7 +27,7 @@ class Host(Value):
 
 
 class Unsigned(Value):
-    """A tensor of `UInt64`, held as the same bits in `Int`. Attention's seed is one. It is only passed along."""
+    """A tensor of `UInt64`, held as the same bits in `Int`. Attention's seed is one. An op would take it for signed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ class Trace:
         self.labels: dict[Node, str] = {}
         self.names: dict[str, Index] = {}  # what the formulas of `fd.ir` may mention
         self._stored: dict[Node, Node] = {}
-        self._tensors: set[Value] = set()
+        self.tensors: dict[Node, Value] = {}  # the caller's tensors, as their declarations gave them
         self._open_sizes: dict[Node, Index] = {}
         # Until the arguments are all declared their number is unknown, so results are kept well clear of them.
         self.slot_count = 1 << 16 if arguments is None else len(arguments)
@@ -86,7 +86,7 @@ class Trace:
         if self._arguments is not None:
             check_tensor(position, given, declared, dtype)
         if is_cpu if given is None else not declared and given.is_cpu and (is_cpu or self._on_gpu):
-            return Value(self._declare(build.scalar_input(position, dtype)))
+            return self._declare_tensor(build.scalar_input(position, dtype))
         actual = [None] * len(declared) if given is None else given.shape
         shape = tuple(
             self.sizes.unknown(f"{name}_size{axis}", actual[axis]) if size == -1 else size
@@ -95,12 +95,11 @@ class Trace:
         strides = contiguous_strides(shape)
         if given is not None:
             strides = symbolic_strides(name, shape, given.stride(), self.sizes)
-        self._tensors.add(tensor := Value(self._declare(build.tensor_input(position, shape, strides, dtype))))
-        return tensor
+        return self._declare_tensor(build.tensor_input(position, shape, strides, dtype))
 
     def is_argument(self, x: Value) -> bool:
         """Whether it is one of the caller's tensors, and not a copy of one."""
-        return x in self._tensors
+        return self.tensors.get(x.node) is x
 
     def scalar_argument(self, dtype: torch.dtype) -> Host:
         position = len(self.inputs)
@@ -130,6 +129,9 @@ class Trace:
         if convert:
             self.boundary.exits[sum(other.into is None for other in self.outputs)] = convert
         self.outputs.append(Output(written.value if written else self.current(x).node, strides))
+
+    def _declare_tensor(self, node: Input) -> Value:
+        return self.tensors.setdefault(self._declare(node), Value(node))
 
     def _declare(self, node: Input) -> Input:
         self.inputs.append(node)

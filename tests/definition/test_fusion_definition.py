@@ -262,6 +262,23 @@ def test_a_tensor_on_the_cpu_that_is_only_passed_along_stays_there(device):
     torch.testing.assert_close(execute(fd, inputs), [inputs[0], inputs[1] * 3])
 
 
+def test_a_tensor_made_of_a_scalar_argument_is_on_the_device(device):
+    outputs = run(lambda fd, number: [fd.ops.full([], number, DataType.Double)], 2.5)
+    torch.testing.assert_close(outputs, [torch.tensor(2.5, dtype=torch.float64, device=device)])
+
+
+def test_an_unsigned_argument_is_passed_along_and_never_taken_for_signed(device):
+    bits = torch.tensor([-1, 5], device=device)
+    with FusionDefinition() as fd:
+        seed = fd.from_pytorch(bits.view(torch.uint64))
+        fd.add_output(fd.ops.set(seed))
+        fd.add_output(fd.ops.cast(seed, DataType.Int))
+        for mistake in (lambda: seed < 3, lambda: fd.ops.cast(seed, DataType.Float)):
+            with pytest.raises(DefinitionError, match="UInt64"):
+                mistake()
+    assert [y.tolist() for y in fd.execute([bits.view(torch.uint64)])] == [[2**64 - 1, 5], [-1, 5]]
+
+
 def test_a_size_may_be_computed_through_floats(device):
     def write(fd, x, rows, share):
         columns = x.size(0) * fd.ops.reciprocal(rows) - fd.ops.cast(fd.ops.signbit(rows), DataType.Int)

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from fx_fuser.definition.layouts import order_of
-from fx_fuser.definition.ops.operands import Moved, Operand, Tensor, common_dtype, common_shape
+from fx_fuser.definition.ops.operands import Moved, Operand, Tensor, common_dtype, common_shape, is_declared_unsigned
 from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Host, Ordered, Trace, Unsigned
 from fx_fuser.ir.dtypes import compute_dtype, dtype_name
@@ -164,7 +164,8 @@ def _where(trace: Trace, condition: Operand, arg1: Operand, arg2: Operand) -> Va
 
 @operation("ops.cast")
 def _cast(trace: Trace, arg: Moved, dtype: torch.dtype) -> Value:
-    require(not isinstance(arg, Unsigned) or Kind.of(dtype) == Kind.INT, "UInt64 can be cast only to another integer")
+    keeps_bits = Kind.of(dtype) == Kind.INT
+    require(keeps_bits or not is_declared_unsigned(trace, arg), "UInt64 can be cast only to another integer")
     return like([arg], trace.current(arg).to(dtype))
 
 

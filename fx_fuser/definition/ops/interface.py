@@ -72,7 +72,9 @@ def _add_output(
     trace: Trace, output: Moved, alias_input: Tensor | None = None, stride_order: Sequence[int] | None = None
 ) -> None:
     if alias_input is None:
-        trace.returns(output, output_strides(trace, output, stride_order), _exit(output), may_alias=not stride_order)
+        trace.returns(
+            output, output_strides(trace, output, stride_order), _exit(trace, output), may_alias=not stride_order
+        )
     else:
         write_into(trace, output, alias_input)
 
@@ -84,7 +86,7 @@ def write_into(trace: Trace, output: Value, argument: Value) -> None:
     require(all(other.into is not into for other in trace.outputs), f"argument {into.position} is already written")
     write = Output(expanded(trace, trace.current(output).to(into.dtype), into.shape).node, into.strides, into)
     trace.outputs.append(write)
-    trace.written[argument] = write
+    trace.written[trace.tensors[into]] = write
     if output.dtype == into.dtype and output.shape == into.shape and not trace.is_argument(output):
         trace.written[output] = write
 
@@ -93,10 +95,10 @@ def output_strides(trace: Trace, x: Value, stride_order: Sequence[int] | None) -
     return trace.natural_strides(Ordered(x.node, order_of(stride_order, x.rank)) if stride_order else trace.current(x))
 
 
-def _exit(output: Value) -> Exit | None:
+def _exit(trace: Trace, output: Value) -> Exit | None:
     match output:
         case Unsigned():
             return lambda result, _: result.view(torch.uint64)
-        case Value(node=Input(position=position, strides=None)) if not isinstance(output, Host):
+        case Value(node=Input(position=position, strides=None)) if trace.is_argument(output):
             return lambda _, arguments: arguments[position].detach().clone()  # a tensor on the CPU stays there
     return None

@@ -49,6 +49,11 @@ def is_complex(x: object) -> bool:
     return isinstance(x, Complex | complex) or (isinstance(x, torch.dtype) and x.is_complex)
 
 
+def is_declared_unsigned(trace: Trace, x: object) -> bool:
+    """Whether it is `UInt64`, or an argument of that type. A seed that attention has just made may serve as `Int`."""
+    return x is DataType.UInt64 or (isinstance(x, Unsigned) and x.node in trace.tensors)
+
+
 def read(trace: Trace, name: str, annotation: str, value: object) -> Any:
     kind = annotation.removesuffix(" | None")
     if kind != annotation and (value is None or value is DataType.Null):
@@ -64,7 +69,7 @@ def read(trace: Trace, name: str, annotation: str, value: object) -> Any:
     match kind, value:
         case "object", _:
             return value
-        case (_, Unsigned()) | ("torch.dtype", DataType.UInt64) if not takes_unsigned:
+        case _ if not takes_unsigned and is_declared_unsigned(trace, value):
             raise IllFormed("UInt64 is supported only for attention's seed and offset")
         case "Tensor" | "Host" | "Operand", Complex():
             real, imag = (read(trace, name, kind, part) for part in (value.real, value.imag))
