@@ -13,6 +13,11 @@ def stream_number(node: fx.Node) -> int | None:
     return (node.meta.get("custom") or {}).get("stream")
 
 
+def forget_stream(node: fx.Node) -> None:
+    if stream_number(node) is not None:
+        node.meta["custom"] = {name: mark for name, mark in node.meta["custom"].items() if name != "stream"}
+
+
 def numbered_stream(number: int) -> torch.Stream:
     return table.get_external_object_by_index(number)
 

@@ -30,20 +30,31 @@ from fx_fuser.toolchain import declines_rocm
 _log = logging.getLogger("fx_fuser")
 
 
-@collector_paused()
 def compile_captured(
     gm: fx.GraphModule, examples: Sequence[Any], settings: Settings, observer: Observer | None = None
 ) -> Callable[..., Any]:
     """The function that Dynamo calls in the graph's place."""
+    if not uses_streams(gm):
+        return _compile_on_one_stream(gm, examples, settings, observer)
+    # Recordings share one pool of memory, so two of them must not run at once.
+    backend = partial(_compile_on_one_stream, settings=settings.without_replays(), observer=observer)
+    try:
+        return on_streams(gm, backend)
+    except Exception as error:
+        report_failure(error, None, what="a graph")
+        return on_streams(gm, None)
 
+
+@collector_paused()
+def _compile_on_one_stream(
+    gm: fx.GraphModule, examples: Sequence[Any], settings: Settings, observer: Observer | None
+) -> Callable[..., Any]:
     def on_aten(reason: str, *inputs: Any) -> Any:
         if observer and observer.ran_on_aten and any(isinstance(x, torch.Tensor) and x.dim() for x in inputs):
             observer.ran_on_aten("inference", reason)
         return gm.forward(*inputs)
 
     try:
-        if uses_streams(gm):
-            return on_streams(gm, partial(compile_captured, settings=settings.without_replays(), observer=observer))
         if reason := refusal(gm, examples, settings):
             return partial(on_aten, reason)
         pipeline.apply(pipeline.CAPTURED, gm.graph, pipeline.Context(settings))

@@ -7,6 +7,7 @@ stream.
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch import fx
 
 from fx_fuser.compat.internals import tree_leaves
-from fx_fuser.compat.streams import numbered_stream, numbers_kept, stream_number
+from fx_fuser.compat.streams import forget_stream, numbered_stream, numbers_kept, stream_number
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -26,16 +27,15 @@ def uses_streams(gm: fx.GraphModule) -> bool:
     return any(stream_number(node) is not None or _orders_work(node) for graph in graphs for node in graph.nodes)
 
 
-def on_streams(gm: fx.GraphModule, backend: Backend) -> Callable[..., Any]:
+def on_streams(gm: fx.GraphModule, backend: Backend | None) -> Callable[..., Any]:
     """A function that runs `gm` in its order and on its streams. `backend` compiles each stretch when it first runs."""
+    in_order = list(gm.graph.nodes)  # FX's iterator starts again after its end, and `groupby` would follow it
+    for node in in_order:
+        for body in _bodies(node, gm):
+            _forget_enclosing(body, stream_number(node))
 
-    def compile_stretch(stretch: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        return backend(stretch, examples)
-
-    runs = groupby(gm.graph.nodes, lambda node: (stream_number(node), _may_be_compiled(node, gm)))
-    steps = [
-        _Stretch(gm, list(nodes), number, compile_stretch if is_work else None) for (number, is_work), nodes in runs
-    ]
+    runs = groupby(in_order, lambda node: (stream_number(node), _may_be_compiled(node, gm)))
+    steps = [_Stretch(gm, list(nodes), number, backend if is_work else None) for (number, is_work), nodes in runs]
     inputs, output = gm.graph.find_nodes(op="placeholder"), gm.graph.output_node()
 
     def run(*arguments: Any) -> Any:
@@ -62,12 +62,18 @@ class _Stretch:
         copies = {x: graph.placeholder(x.name) for x in self._inputs}
         for node in (*(x for x in operands if x.op == "get_attr"), *calls):
             copies[node] = graph.node_copy(node, copies.__getitem__)
+            forget_stream(copies[node])  # Dynamo would hand the mark on to the stretch's own graph
         graph.output(tuple(copies[node] for node in self._outputs))
         module = fx.GraphModule(gm, graph)
         for name, body in list(module.named_children()):
             if isinstance(body, fx.GraphModule) and uses_streams(body):
-                setattr(module, name, _calling(on_streams(body, lambda stretch, _: stretch.forward), body))
-        self._function = torch.compile(module.forward, backend=backend) if backend else module.forward
+                setattr(module, name, _calling(on_streams(body, None), body))
+        self._module, self._backend = module, backend
+
+    @cached_property
+    def _function(self) -> Callable[..., Any]:
+        self._module.recompile()  # Dynamo skips the code that FX generates during a compilation
+        return torch.compile(self._module.forward, backend=self._backend) if self._backend else self._module.forward
 
     def run(self, values: dict[fx.Node, Any]) -> None:
         arguments = [values[x] for x in self._inputs]
@@ -87,11 +93,23 @@ def _may_be_compiled(node: fx.Node, gm: fx.GraphModule) -> bool:
     """False for what orders work or changes a mode, such as autocast, and for an op whose body uses streams."""
     if node.op in ("placeholder", "output") or _is_stream_or_event(node) or _orders_work(node):
         return False
-    bodies = (getattr(gm, str(x.target), None) for x in node.all_input_nodes if x.op == "get_attr")
-    if any(isinstance(body, fx.GraphModule) and uses_streams(body) for body in bodies):
+    if any(map(uses_streams, _bodies(node, gm))):
         return False
     values = tree_leaves([x.meta.get("example_value") for x in (node, *node.all_input_nodes)])
     return node.op == "get_attr" or any(isinstance(value, _VALUES) for value in values)
+
+
+def _bodies(node: fx.Node, gm: fx.GraphModule) -> list[fx.GraphModule]:
+    attributes = (getattr(gm, str(x.target), None) for x in node.all_input_nodes if x.op == "get_attr")
+    return [body for body in attributes if isinstance(body, fx.GraphModule)]
+
+
+def _forget_enclosing(body: fx.GraphModule, stream: int | None) -> None:
+    """The nodes of a body are marked with the stream of the op that calls it, which is no change of stream."""
+    for module in body.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            if stream_number(node) == stream:
+                forget_stream(node)
 
 
 def _orders_work(node: fx.Node) -> bool:
