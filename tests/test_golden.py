@@ -9,9 +9,10 @@ import torch
 
 from fx_fuser import toolchain
 from fx_fuser.ir.tensor.printer import format_fusion
+from fx_fuser.runtime.printer import format_executable
 from fx_fuser.target import Target
 from tests.support import programs
-from tests.support.compiling import bodies_of, program_of, tensor
+from tests.support.compiling import bodies_of, executable_of, program_of, tensor
 
 GOLDEN = Path(__file__).with_name("golden")
 IDS, WIDE = {"dtype": torch.int64}, {"dtype": torch.float32}
@@ -54,6 +55,11 @@ def test_the_ir_the_plan_and_the_cuda_are_the_golden_ones(name):
     check_golden(format_fusion(program.fusion) + "\n", f"{name}.ir")
     check_golden(f"{program.plan}\n", f"{name}.plan")
     check_golden("\n".join(launch.kernel.source for launch in program.launches), f"{name}.cu")
+
+
+def test_the_executable_of_two_launches_is_the_golden_one():
+    executable = executable_of(program_of(*CASES["reduction_columns"]))
+    check_golden(format_executable(executable) + "\n", "reduction_columns.executable")
 
 
 @pytest.mark.parametrize("arch", [80, 90])

@@ -72,6 +72,8 @@ class HostScalar:
 
 @dataclass(frozen=True, slots=True)
 class Size:
+    """A size that a kernel takes as an integer."""
+
     value: Formula
 
 
@@ -87,6 +89,8 @@ KernelArgument: TypeAlias = Address | HostScalar | Size | Divisor
 
 @dataclass(frozen=True, slots=True)
 class Allocate:
+    """A step that makes an uninitialized tensor with this name."""
+
     tensor: str
     dtype: torch.dtype
     shape: Formulas
@@ -95,11 +99,15 @@ class Allocate:
 
 @dataclass(frozen=True, slots=True)
 class Free:
+    """A step that drops a temporary after its last use."""
+
     tensor: str
 
 
 @dataclass(frozen=True, slots=True)
 class LaunchKernel:
+    """A step that launches a kernel on the current stream."""
+
     kernel: Kernel
     blocks: Formula
     arguments: tuple[KernelArgument, ...]
@@ -130,6 +138,8 @@ Step: TypeAlias = Allocate | Free | LaunchKernel | CallLibrary
 
 @dataclass(frozen=True, slots=True)
 class Executable:
+    """The calls that a variant serves, and the steps that it takes for each."""
+
     guards: Guards
     steps: tuple[Step, ...]
     results: tuple[str, ...]  # the tensors that a call returns

@@ -86,6 +86,57 @@ def test_a_kernels_own_schedule_can_be_edited(device):
     assert fd.launches_for([x], lambda loops: None)[0].kernel.threads != 32
 
 
+def edited(schedule, rows=None, cols=None, **fields):
+    first, last = schedule.tilings
+    return replace(schedule, tilings=(replace(first, **rows or {}), replace(last, **cols or {})), **fields)
+
+
+# Each edit of a softmax's schedule, with text that only the edited kernel has. A row has 1024 float32 elements.
+IN_STEPS = {"vector": 4, "threads": 64, "unroll": 1, "steps": 4}
+EDITS = {
+    "scheduler": ({"scheduler": "mine"}, "Schedule: mine"),
+    "vector": ({"cols": {"vector": 2, "threads": 512, "unroll": 1}}, "load<2>"),
+    "threads and unroll": ({"cols": {"threads": 32, "unroll": 8}}, "col_u < 8"),
+    "steps": ({"cols": IN_STEPS}, "4 steps x 64 threads"),
+    "peel": ({"cols": {"peel": 0}}, "edges peeled"),
+    "staged": ({"cols": IN_STEPS, "staged": True}, "copy_async"),
+    "blocks and cluster": ({"cols": {"threads": 128, "unroll": 1, "blocks": 2}, "cluster": True}, "sync_cluster"),
+    "recompute": ({"recompute": True}, ", recompute"),
+    "prefetch": ({"rows": {"blocks": 2, "steps": None}, "prefetch": True}, ", prefetch"),
+    "backwards": ({"backwards": True}, ", backwards"),
+    "occupancy": ({"occupancy": 2}, "__launch_bounds__(256, 2)"),
+}
+
+
+@pytest.mark.parametrize("field", EDITS)
+def test_each_public_field_of_the_default_schedule_can_be_replaced(field, device):
+    fields, trace = EDITS[field]
+    if "cluster" in fields and device == "cuda" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("this GPU has no clusters")
+
+    def softmax(fd, x):
+        weights = fd.ops.exp(x - fd.ops.max(x, [1], keepdim=True))
+        return [weights / fd.ops.sum(weights, [1], keepdim=True)]
+
+    x = torch.randn(6, 1024, device=device)
+    fd = define(softmax, x)
+    torch.testing.assert_close(fd.execute([x], schedule=lambda loops: edited(loops.default, **fields)), [x.softmax(1)])
+    assert trace in fd.last_cuda_code()
+    assert trace not in fd.launches_for([x], lambda loops: None)[0].kernel.source
+
+
+def test_the_axes_of_a_default_tiling_can_be_reordered(device):
+    x, bias = torch.randn(6, 10, device=device), torch.randn(10, device=device)
+    fd = define(lambda fd, x, bias: [x + bias], x, bias)
+
+    def schedule(loops):
+        (tiling,) = loops.default.tilings
+        return replace(loops.default, tilings=(replace(tiling, axes=tiling.axes[::-1], vector=1),))
+
+    torch.testing.assert_close(fd.execute([x, bias], schedule=schedule), [x + bias])
+    assert "item: [10, 6]" in fd.last_cuda_code()
+
+
 @pytest.mark.parametrize(
     ("schedule", "reason"),
     [

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.nest import nest_of
-from fx_fuser.target import Target
 from tests.support import programs
 from tests.support.compiling import bodies_of, program_of, tensor
 
@@ -112,20 +111,6 @@ def test_readers_of_separate_rows_stay_apart():
     assert [len(part.stores) for part in parts] == [1] * 20
 
 
-def test_many_column_reductions_fit_a_small_card():
-    def fn(x, y):
-        return [(x * (y == k)[:, None]).var(0) for k in range(10)], x.max(0), x.min(0), x.mean(0)
-
-    small = Target(arch=89, shared_bytes=99 << 10)
-    program = program_of(fn, tensor(65536, 4096), tensor(65536, dtype=torch.int64), target=small)
-    assert max(launch.kernel.shared_bytes for launch in program.launches) <= small.shared_bytes // 2
-
-
-def test_a_reduction_of_broadcast_operands_keeps_its_vectors():
-    (body,) = bodies_of(program_of(lambda a, b: (a[:, None] - b).square().sum(-1), tensor(8192, 64), tensor(4096, 64)))
-    assert body.schedule.tilings[-1].vector == 8
-
-
 def test_a_scan_rounds_its_own_results():
     (part,) = parts_of(programs.running_total, tensor(4096, 4096))
     assert part.scanned and [buffer.dtype for buffer in part.writes] == [torch.bfloat16]
@@ -159,14 +144,6 @@ def test_writing_every_other_element_takes_no_branch():
     assert len(part.stores) == 2 and not part.find(sc.Test) and not part.find(sc.Choose)
 
 
-def test_a_few_rows_are_added_to_a_narrow_table_in_place_by_neighbouring_threads():
-    def fn(table, ids, rows):
-        table.index_add_(0, ids, rows)
-
-    (body,) = bodies_of(program_of(fn, tensor(65536, 512), tensor(4096, dtype=torch.int64), tensor(4096, 512)))
-    assert str(body.part.writes[0]) == "in0" and body.schedule.tilings[-1].vector == 1
-
-
 def test_a_total_shares_the_pass_of_the_column_sums():
     first, *rest = parts_of(lambda g, x: (g.sum(0), (g * x).sum()), tensor(16384, 4096), tensor(16384, 4096))
     assert len(first.reductions) == 2 and all(buffer.role == "tmp" for part in rest for buffer in part.reads)
@@ -181,19 +158,6 @@ def test_a_stack_is_summed_as_it_is_written():
     assert len(first.reads) == 3 and all(buffer.role == "tmp" for part in rest for buffer in part.reads)
 
 
-def test_a_column_with_many_weights_gets_narrower_vectors():
-    def lanes(count):
-        def fn(x, *weights):
-            for weight in weights:
-                x = x * weight
-            return x.sum(0)
-
-        program = program_of(fn, tensor(65536, 1024), *(tensor(1024) for _ in range(count)))
-        return bodies_of(program)[0].schedule.tilings[-1].vector
-
-    assert [lanes(count) for count in (1, 5)] == [8, 4]
-
-
 def test_a_norm_that_is_quantized_in_blocks_reads_its_rows_once():
     (part,) = parts_of(programs.norm_in_blocks, tensor(8192, 5120), tensor(5120))
     assert nest_of(part).groups and len(loads_of(part, 0)) == 1
@@ -204,11 +168,6 @@ def test_short_rows_are_not_cut_into_pieces():
     assert len(part.reads) == 2
 
 
-def test_a_short_row_that_is_stored_has_a_thread_for_each_vector():
-    (body,) = bodies_of(program_of(programs.softmax, tensor(1 << 20, 16, dtype=torch.float32)))
-    assert body.schedule.tilings[-1].threads == 4
-
-
 def test_neighbours_that_share_their_windows_go_to_one_thread():
     def fn(grad, x):
         return torch.ops.aten.avg_pool2d_backward(grad, x, [3, 3], [2, 2], [1, 1], False, True, None)
@@ -216,24 +175,3 @@ def test_neighbours_that_share_their_windows_go_to_one_thread():
     grad, x = (tensor(8, 64, n, n).contiguous(memory_format=torch.channels_last) for n in (56, 112))
     (part,) = parts_of(fn, grad, x)
     assert len(part.stores) == len(loads_of(part, 0)) == 4
-
-
-def test_a_lookup_along_rows_is_not_taken_for_a_transpose():
-    (body,) = bodies_of(program_of(lambda x, at: x[:, at], tensor(4096, 2048), tensor(4096, dtype=torch.int64)))
-    assert body.schedule.scheduler == "pointwise"
-
-
-def test_a_row_too_wide_for_the_registers_is_not_reduced_with_its_columns():
-    launches = program_of(programs.norm_backward, tensor(4096, 16384), tensor(4096, 16384), tensor(4096, 1)).launches
-    rows, columns, _ = (body.schedule for launch in launches for body in launch.bodies)
-    assert len(launches) == 3 and rows.staged and not columns.cluster
-
-
-def test_a_transpose_fills_the_sectors_of_both_its_stores():
-    def fn(x):
-        narrow = x.to(torch.float8_e4m3fn)
-        return narrow, narrow.t().contiguous()
-
-    (body,) = bodies_of(program_of(fn, tensor(8192, 4096)))
-    _, rows, cols = body.schedule.tilings
-    assert min(rows.vector * 32 // cols.threads, cols.vector * cols.threads) >= 32

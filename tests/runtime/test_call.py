@@ -3,9 +3,8 @@ import re
 
 import torch
 
-from fx_fuser.compile.link import guards_for, link
 from fx_fuser.runtime.call import call_lines, divisor_fields
-from tests.support.compiling import program_of, tensor
+from tests.support.compiling import executable_of, program_of, tensor
 
 
 def test_a_divisors_multiplier_is_exact_up_to_the_largest_index():
@@ -29,7 +28,7 @@ def test_a_divisors_multiplier_is_exact_up_to_the_largest_index():
 
 def test_small_temporaries_share_one_allocation_on_a_gpu_and_do_not_overlap():
     program = program_of(lambda x: torch.var_mean(x, 0), tensor(1 << 18, 250, dtype=torch.float32))
-    source = "\n".join(call_lines(link(program, guards_for(program.fusion, program.fusion, {}, (), ())), 0, True))
+    source = "\n".join(call_lines(executable_of(program), 0, True))
     sizes = [b.span * b.dtype.itemsize for b in program.launches[0].bodies[0].part.writes]
     starts = sorted({int(offset) for offset in re.findall(r"pool_start \+ (\d+)", source)})
     ends = [*starts[1:], int(re.search(r"pool = empty\(\((\d+),", source)[1])]

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from tests.support import programs
+from tests.support.tolerances import TOLERANCE
 from tests.support.watching import Watch
-
-TOLERANCE = {torch.float64: 1e-11, torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 CASES = [
     ("pointwise", programs.bias_gelu, [(37, 64), (64,)]),
@@ -46,9 +45,9 @@ def check(fn, args, dtype):
     watch.assert_fused()
     for got, want in zip(*(x if isinstance(x, tuple) else (x,) for x in (actual, expected)), strict=True):
         scale = want.double().square().mean().sqrt().item()
-        tolerance = max(TOLERANCE[dtype], TOLERANCE[want.dtype]) if want.is_floating_point() else 0
+        tolerance = max(TOLERANCE[dtype].one_op, TOLERANCE[want.dtype].one_op) if want.is_floating_point() else 0
         if fn in (programs.squared_error, programs.rms_norm, programs.norm_backward):  # these work in float32
-            tolerance = max(tolerance, TOLERANCE[torch.float32])
+            tolerance = max(tolerance, TOLERANCE[torch.float32].one_op)
         torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * scale, check_stride=True)
     return watch
 
@@ -112,7 +111,7 @@ def test_gathers_and_scatters(device):
 
 
 def test_division_by_a_rows_number_has_eagers_bits(device):
-    """Lanes share the divisor's reciprocal, which must not show: neither at ordinary values nor at the range's ends."""
+    """Elements share the divisor's reciprocal, which must show neither at ordinary values nor at the range's ends."""
     bits = torch.randint(-(2**31), 2**31, (512, 256), device=device).int().view(torch.float32)
     x = torch.cat((torch.randn(512, 256, device=device), bits, bits * 0))
     by = torch.cat((torch.rand(768, 1, device=device) * 100, x[512:, :1][:768]))

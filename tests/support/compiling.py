@@ -4,6 +4,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fx_fuser.compile.fusion import compile_fusion
+from fx_fuser.compile.link import guards_for, link
 from fx_fuser.frontend.graph import op_name
 from fx_fuser.ir.facts import Facts
 from fx_fuser.passes.convert import Converter
@@ -38,6 +39,10 @@ def program_of(fn, *args, target=None):
     conversion = converter.convert(segment.nodes, segment.outputs)
     labels = {value: op_name(node) for value, node in conversion.origins.items()}
     return compile_fusion(conversion.fusion, target or Target(), Facts(), labels)
+
+
+def executable_of(program):
+    return link(program, guards_for(program.fusion, program.fusion, {}, (), ()))
 
 
 def bodies_of(program):

@@ -15,8 +15,7 @@ from fx_fuser.frontend.graph import FusedSegment
 from fx_fuser.options import Options
 from fx_fuser.passes.joint.library import is_library_call
 from fx_fuser.report.describe import computes
-
-TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+from tests.support.tolerances import TOLERANCE
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -68,7 +67,8 @@ def tensors(tree):
 def assert_close(got, want):
     """The absolute tolerance shrinks with the values, so that small results are held to it too."""
     for actual, expected in zip(tensors(got), tensors(want), strict=True):
-        rtol = TOLERANCE.get(expected.dtype.to_real(), 0)
+        dtype = expected.dtype.to_real()
+        rtol = TOLERANCE[dtype].program if dtype in TOLERANCE else 0
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=rtol and rtol * _scale(expected), equal_nan=True)
 
 

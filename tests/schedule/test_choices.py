@@ -1,0 +1,68 @@
+"""What the schedulers choose, at full size."""
+
+import torch
+
+from fx_fuser.target import Target
+from tests.support import programs
+from tests.support.compiling import bodies_of, program_of, tensor
+
+
+def test_many_column_reductions_fit_a_small_gpu():
+    def fn(x, y):
+        return [(x * (y == k)[:, None]).var(0) for k in range(10)], x.max(0), x.min(0), x.mean(0)
+
+    small = Target(arch=89, shared_bytes=99 << 10)
+    program = program_of(fn, tensor(65536, 4096), tensor(65536, dtype=torch.int64), target=small)
+    assert max(launch.kernel.shared_bytes for launch in program.launches) <= small.shared_bytes // 2
+
+
+def test_a_reduction_of_broadcast_operands_keeps_its_vectors():
+    (body,) = bodies_of(program_of(lambda a, b: (a[:, None] - b).square().sum(-1), tensor(8192, 64), tensor(4096, 64)))
+    assert body.schedule.tilings[-1].vector == 8
+
+
+def test_a_few_rows_are_added_to_a_narrow_table_in_place_by_neighbouring_threads():
+    def fn(table, ids, rows):
+        table.index_add_(0, ids, rows)
+
+    (body,) = bodies_of(program_of(fn, tensor(65536, 512), tensor(4096, dtype=torch.int64), tensor(4096, 512)))
+    assert str(body.part.writes[0]) == "in0" and body.schedule.tilings[-1].vector == 1
+
+
+def test_a_column_with_many_weights_gets_narrower_vectors():
+    def elements(count):
+        def fn(x, *weights):
+            for weight in weights:
+                x = x * weight
+            return x.sum(0)
+
+        program = program_of(fn, tensor(65536, 1024), *(tensor(1024) for _ in range(count)))
+        return bodies_of(program)[0].schedule.tilings[-1].vector
+
+    assert [elements(count) for count in (1, 5)] == [8, 4]
+
+
+def test_a_short_row_that_is_stored_has_a_thread_for_each_vector():
+    (body,) = bodies_of(program_of(programs.softmax, tensor(1 << 20, 16, dtype=torch.float32)))
+    assert body.schedule.tilings[-1].threads == 4
+
+
+def test_a_lookup_along_rows_is_not_taken_for_a_transpose():
+    (body,) = bodies_of(program_of(lambda x, at: x[:, at], tensor(4096, 2048), tensor(4096, dtype=torch.int64)))
+    assert body.schedule.scheduler == "pointwise"
+
+
+def test_a_row_too_wide_for_the_registers_is_not_reduced_with_its_columns():
+    launches = program_of(programs.norm_backward, tensor(4096, 16384), tensor(4096, 16384), tensor(4096, 1)).launches
+    rows, columns, _ = (body.schedule for launch in launches for body in launch.bodies)
+    assert len(launches) == 3 and rows.staged and not columns.cluster
+
+
+def test_a_transpose_fills_the_sectors_of_both_its_stores():
+    def fn(x):
+        narrow = x.to(torch.float8_e4m3fn)
+        return narrow, narrow.t().contiguous()
+
+    (body,) = bodies_of(program_of(fn, tensor(8192, 4096)))
+    _, rows, cols = body.schedule.tilings
+    assert min(rows.vector * 32 // cols.threads, cols.vector * cols.threads) >= 32
