@@ -1,5 +1,6 @@
-// All inline PTX and CUDA builtins, behind small functions. The emulator defines FXF_EMULATED and
-// supplies a host twin of each. `fxf::hardware` is for the other headers; kernels use the rest.
+// Inline PTX and CUDA builtins, behind small functions. Only `multiply_wide` in random.cuh has PTX of
+// its own. The emulator defines FXF_EMULATED and supplies a host twin of each function.
+// `fxf::hardware` is for the other headers; kernels use the rest.
 #ifndef FXF_EMULATED
 
 #define FXF_DEVICE __device__ __forceinline__
