@@ -14,8 +14,8 @@ from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._inductor.output_code import OutputCode
-from torch.utils._python_dispatch import _disable_current_modes
 
+from fx_fuser.compat.modes import without_modes
 from fx_fuser.compat.patches import patched, wrapped
 
 Boxed = Callable[[list[Any]], Any]
@@ -75,5 +75,5 @@ def redirected(key_of: Callable[[Sequence[Any]], str], folder_of: Callable[[str]
 
 def _outside_modes(save: Callable[..., None], *arguments: Any, **settings: Any) -> None:
     """An entry is saved while tensors are still faked, and then a constant cannot be copied off the GPU."""
-    with _disable_current_modes():
+    with without_modes():
         save(*arguments, **settings)

@@ -4,6 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+# Unlike `untraced`, this takes the modes off their stack, where saving and loading a tensor look for a fake one.
+without_modes = _disable_current_modes
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from torch import fx
 
 from fx_fuser.compat import aot_cache
 from fx_fuser.compat.internals import HigherOrderOperator, OpOverload
-from fx_fuser.compat.modes import untraced
+from fx_fuser.compat.modes import without_modes
 from fx_fuser.compat.patches import MissingTarget
 from fx_fuser.errors import ToolchainError
 from fx_fuser.frontend.cache_key import CapturedKey
@@ -80,7 +80,7 @@ def to_bytes(value: object) -> bytes | None:
     """Compiled graphs with their planned kernels, or None if they hold something that only this process has."""
     file = io.BytesIO()
     try:
-        with untraced():
+        with without_modes():
             _Pickler(file).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
         _log.info("a graph is not cached, because %s", error)
@@ -89,7 +89,7 @@ def to_bytes(value: object) -> bytes | None:
 
 
 def from_bytes(saved: bytes) -> Any:
-    with untraced():
+    with without_modes():
         return pickle.loads(saved)
 
 

@@ -20,7 +20,7 @@ from torch import fx
 
 from fx_fuser.compat import tracing
 from fx_fuser.compat.internals import HigherOrderOperator, OpOverload, OpOverloadPacket, schema_of
-from fx_fuser.compat.modes import untraced
+from fx_fuser.compat.modes import without_modes
 from fx_fuser.compat.tensors import is_strided_memory, view_base
 from fx_fuser.options import Settings
 from fx_fuser.passes.graph.foreign import is_built_in
@@ -224,7 +224,7 @@ class _TracedWriter(_Writer):
         is_literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
         if type(value) is not torch.Tensor or not is_literal or not is_strided_memory(value) or value.is_meta:
             return super().attribute(node, value)
-        with untraced():
+        with without_modes():
             return value.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes().hex()
 
     def meta(self, node: fx.Node) -> str:
