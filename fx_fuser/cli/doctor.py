@@ -15,7 +15,7 @@ from fx_fuser.runtime.devices import device_of
 from fx_fuser.target import Target
 from fx_fuser.toolchain import cache, error_text, toolkit, workspace
 from fx_fuser.toolchain.builder import OLDEST_ARCH, choose
-from fx_fuser.toolchain.cards import ROCM_NOTICE
+from fx_fuser.toolchain.gpus import ROCM_NOTICE
 from fx_fuser.toolchain.nvrtc import find_nvrtc
 
 OLDEST_TORCH = "2.11"

@@ -39,14 +39,14 @@ def device_of(device: torch.device) -> Device:
 class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        card = torch.cuda.get_device_properties(device)
-        arch, shared_bytes = 10 * card.major + card.minor, card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        gpu = torch.cuda.get_device_properties(device)
+        arch, shared_bytes = 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self.target = Target(
             arch=arch,
-            sm_count=card.multi_processor_count,
-            threads_per_sm=card.max_threads_per_multi_processor,
+            sm_count=gpu.multi_processor_count,
+            threads_per_sm=gpu.max_threads_per_multi_processor,
             shared_bytes=shared_bytes,
-            l2_bytes=card.L2_cache_size,
+            l2_bytes=gpu.L2_cache_size,
             max_cluster=toolchain.largest_cluster(device, arch, shared_bytes),
         )
         self.functions = {**cuda_functions(), "library": operator.call}

@@ -71,7 +71,7 @@ def choose(name: CompilerName) -> Compiler:
 
 
 def _load_with(name: CompilerName, kernels: list[Kernel], target: Target) -> dict[Kernel, Launcher]:
-    """For "auto", NVRTC takes over from an nvcc that cannot build: one older than the card, or than the host's gcc."""
+    """For "auto", NVRTC takes over from an nvcc that cannot build: one older than the GPU, or than the host's gcc."""
     compiler = choose("nvrtc" if name == "auto" and target.arch in _beyond_nvcc else name)
     try:
         return _load(kernels, target, compiler)

@@ -144,7 +144,7 @@ def test_every_op_matches_aten_on_edge_values(dtype, device):
 @pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if Kind.of(dtype) == Kind.INT], ids=dtype_name)
 def test_the_references_for_integer_division_are_what_eager_gives_on_a_gpu(dtype):
     a, b, _ = edge_operands(dtype, "cuda")
-    # Releases of torch disagree on `a // 0`: later ones give 0, as the reference does, and 2.11 what the card leaves.
+    # Releases of torch disagree on `a // 0`: later ones give 0, as the reference does, and 2.11 what the GPU leaves.
     eager = {"trunc_divide": a.div(b, rounding_mode="trunc"), "floor_divide": (a // b).masked_fill(b == 0, 0)}
     eager |= {name: getattr(torch, name)(a, b) for name in ("fmod", "remainder", "gcd", "lcm")}
     for name, expected in eager.items():
