@@ -20,6 +20,14 @@ from fx_fuser.passes.convert.translator import Conversion, Translator, fixed_off
 NO_RULE = "there is no rule for this op"
 REFUSAL = "fx_fuser_refusal"  # in a node's meta: why an earlier pass, which would have replaced it, left it to ATen
 
+# Ops that have no rule because the forms that fuse are taken apart earlier. This is why any other form stays.
+_OTHER_FORMS: dict[object, str] = {
+    aten.multinomial: "it draws several samples with replacement, or has a generator or a symbolic count",
+    aten.normal: "its std is a tensor, whose signs eager checks on the host, or it has a generator or is complex",
+    **dict.fromkeys(
+        (aten._embedding_bag, aten._embedding_bag_forward_only), "its bags may differ in size, or it takes their maxima"
+    ),
+}
 _READS_STORAGE = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
@@ -55,7 +63,7 @@ class Converter:
         if REFUSAL in node.meta:
             return node.meta[REFUSAL]
         if not has_rule(node.target) and node.target not in COMPLEX_RULES:
-            return NO_RULE
+            return _OTHER_FORMS.get(getattr(node.target, "overloadpacket", None), NO_RULE)
         if node.target not in (COMPLEX_RULES if is_complex(node) else RULES):
             return f"{NO_RULE} on {'complex' if is_complex(node) else 'real'} numbers"
         if node in self._measured:

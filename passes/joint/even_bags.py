@@ -39,11 +39,12 @@ def split_even_bags(graph: fx.Graph, device_type: str) -> None:
 def _bag_size(given: dict[str, Any]) -> fx.Node | int | None:
     """The step of offsets that are `arange(0, len(indices), step)`, if it divides the length."""
     offsets = given["offsets"]
-    if offsets.target is not aten.arange.start_step or len(offsets.args) != 3:
+    if offsets.target is not aten.arange.start_step:
         return None
-    start, end, step = fx.map_arg(offsets.args, traced)
+    bounds = [named_arguments(offsets)[name] for name in ("start", "end", "step")]
+    start, end, step = fx.map_arg(bounds, traced)
     conditions = (start == 0, end > 0, end == traced(given["indices"]).numel(), end % step == 0)
-    return offsets.args[2] if all(map(statically_known_true, conditions)) else None
+    return bounds[2] if all(map(statically_known_true, conditions)) else None
 
 
 def _number_bags(node: fx.Node, given: dict[str, Any]) -> None:

@@ -198,6 +198,8 @@ def _has_one_position(node: fx.Node, sizes: SizeSpeller, key: _Repeat) -> bool:
     given, result = named_arguments(node), traced(node)[0]
     if not statically_known_true(result.shape[2] == 1) or given["is_causal"] or given["dropout_p"] != 0:
         return False
+    if not statically_known_true(result.shape[_HEADS] == key.heads * key.group):  # the call itself may group further
+        return False
     is_dense = _same(result.stride()[1::2], (result.shape[3], 1))
     is_spelled = all(sizes.can_spell(expression(size)) for size in (*result.shape, key.heads, key.group))
     return is_dense and is_spelled and all(user.args[1] == 0 or not user.users for user in node.users)

@@ -23,7 +23,7 @@ class Outcome:
     kernels: int = 0
     library_calls: bool = False
     fallbacks: dict[str, list[str]] = field(default_factory=dict)  # each op that stayed on ATen, and the reasons
-    lacks_rule: bool = False  # whether the forward has an op that no sample could fuse
+    lacks_rule: bool = False  # whether the forward has an op without a rule
     failures: list[str] = field(default_factory=list)
 
     @property
@@ -37,5 +37,5 @@ class Outcome:
         if not self.samples:
             return "not run"
         if self.fallbacks:
-            return "ATen" if self.lacks_rule or not self.kernels else "partly"
+            return "ATen" if self.lacks_rule else "partly"
         return "library" if self.library_calls else "kernels" if self.kernels else "views"

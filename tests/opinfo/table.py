@@ -12,7 +12,7 @@ _KINDS = {
     "kernels": "Wholly in generated kernels",
     "views": "Views and allocations, which need no kernel",
     "library": "Library calls, with the rest in generated kernels",
-    "partly": "Fused, except for some samples or in backward",
+    "partly": "Fused in some forms, or only in forward",
     "ATen": "On ATen, since the op has no rule",
     "not run": "Not run",
     "failed": "Wrong value or crash",

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from tests.opinfo.judge import difference_in_kind, difference_in_value
+from tests.opinfo.outcome import DTYPES, Outcome, Settings
+from tests.opinfo.table import write_table
 from tests.support.watching import run_python
 
 _SLICE = 6
@@ -42,3 +44,12 @@ def test_a_value_must_be_eagers_or_about_as_near_to_float64(got, eager, exact, i
 def test_integers_and_dtypes_must_be_exact():
     assert difference_in_value(torch.tensor([2**60]), torch.tensor([2**60 + 1]), lambda: None)
     assert "dtype" in difference_in_kind(torch.ones(1), torch.ones(1).double())
+
+
+def test_the_table_tells_a_partly_fused_entry_from_one_without_a_rule(tmp_path):
+    partly = Outcome("dropout", samples=2, kernels=1, fallbacks={"native_dropout": ["it is misaligned"]})
+    wholly = Outcome("svd", samples=2, kernels=1, fallbacks={"svd": ["no rule"]}, lacks_rule=True)
+    write_table(page := tmp_path / "ops.md", [partly, wholly], Settings(4, 0, False, DTYPES))
+    some_forms, on_aten = page.read_text().split("\n### ")[1:3]
+    assert "| dropout | `native_dropout`: it is misaligned |" in some_forms
+    assert "svd" in on_aten and "dropout" not in on_aten

@@ -37,3 +37,14 @@ def test_bags_of_any_sizes_have_a_fused_backward(mode, has_last_offset, device):
         return fn, [(torch.randint(0, 7, (11,), device=device), leaf(7, 10, device=device), offsets)]
 
     assert_like_eager(build).assert_fused(fallbacks=["_embedding_bag"])
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_backward_on_aten_gets_what_the_forward_would_have_left_it(size, device):
+    def fn(ids, table):
+        return F.embedding_bag(ids, table, mode="mean", scale_grad_by_freq=True, padding_idx=0)
+
+    def build():
+        return fn, [(torch.randint(0, 7, (6, size), device=device), leaf(7, 10, device=device))]
+
+    assert_like_eager(build).assert_fused(fallbacks=["_embedding_bag_backward"])

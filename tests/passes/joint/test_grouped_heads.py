@@ -112,6 +112,22 @@ def test_one_position_takes_its_group_as_positions(mask_heads, dynamic, device):
     assert heads_seen(decode, decoding(device, mask_heads), dynamic=dynamic) == [(KV_HEADS, KV_HEADS)]
 
 
+def test_a_repeat_may_cover_only_part_of_a_group(device):
+    def fn(q, k):
+        return F.scaled_dot_product_attention(q, interleaved(k), interleaved(k), enable_gqa=True)
+
+    assert heads_seen(fn, lambda: [randn(2 * HEADS, 1, device), randn(KV_HEADS, LENGTH, device)]) == [(12, KV_HEADS)]
+
+
+def test_attention_reads_the_keys_from_before_a_later_write(device):
+    def fn(q, k):
+        keys = expanded(k)
+        k.mul_(2)
+        return F.scaled_dot_product_attention(q, keys, keys)
+
+    assert heads_seen(fn, lambda: [randn(HEADS, 3, device), randn(KV_HEADS, LENGTH, device)]) == [(HEADS, KV_HEADS)]
+
+
 def test_a_cache_may_turn_up_misaligned(device):
     assert heads_seen(decode, decoding(device), decoding(device, offset=1)) == [(KV_HEADS, KV_HEADS)]
 
