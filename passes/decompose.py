@@ -39,7 +39,7 @@ _STOCK = (
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     """The table to hand to AOTAutograd or `make_fx`."""
     scatters = {op: partial(_scatter_into_copy, op) for op in (aten.slice_scatter.default, aten.select_scatter.default)}
-    return {**get_decompositions(_STOCK), **_COMPOUND, **_RANDOM, **_ZEROS, **scatters}  # type: ignore[dict-item]
+    return {**get_decompositions(_STOCK), **_COMPOUND, **_RANDOM, **_UNREADABLE, **scatters}  # type: ignore[dict-item]
 
 
 def is_inside_compound(node: fx.Node) -> bool:
@@ -86,6 +86,14 @@ def _dropout_of_all_or_nothing(x: Tensor, p: float, train: bool | None) -> Any:
     if isinstance(p, int | float) and p == 1:
         return torch.zeros_like(x), torch.zeros_like(x, dtype=torch.bool)
     return NotImplemented
+
+
+def _weighted_bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    """torch 2.11 traces the sums as int64, and a kernel would read them so. Here `bincount` gives only a length."""
+    if weights is None or weights.dim() != 1:
+        return NotImplemented
+    dtype = torch.float32 if weights.dtype == torch.float32 else torch.float64
+    return torch.zeros_like(aten.bincount(x, None, minlength), dtype=dtype).index_add(0, x.long(), weights.to(dtype))
 
 
 def _softmax(x: Tensor, dim: int, half_to_float: bool, take_log: bool = False) -> Any:
@@ -227,8 +235,11 @@ _RANDOM: dict[OpOverload, Callable[..., Any]] = {
     aten.normal.Tensor_float: _normal_around,
     aten.native_dropout.default: _dropout_of_all_or_nothing,
 }
-# Autograd marks a gradient as zero and gives it no memory, which a kernel could not read.
-_ZEROS = {aten._efficientzerotensor.default: aten.zeros.default}
+# Ops whose results a kernel could not read as they were traced.
+_UNREADABLE: dict[OpOverload, Callable[..., Any]] = {
+    aten._efficientzerotensor.default: aten.zeros.default,  # a gradient that is marked as zero, and has no memory
+    aten.bincount.default: _weighted_bincount,
+}
 _COMPOUND: dict[OpOverload, Callable[..., Any]] = {
     aten._softmax.default: _softmax,
     aten._log_softmax.default: partial(_softmax, take_log=True),

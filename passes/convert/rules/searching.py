@@ -154,4 +154,5 @@ def _bincount(call: Call, x: Value, weights: Value | None, least: Index) -> Valu
     """For a result that the program has said to be `minlength` long, with `torch._check`."""
     require(call.shape == (least,), "the size of its result is known only once it has run")
     require(not x.dtype.is_floating_point and x.dtype != torch.bool and x.rank == 1, "eager refuses its arguments")
-    return _histogram(checked(x, least), _one(x) if weights is None else weights.to(call.dtype), least)
+    require(weights is None, "its weights were not decomposed")
+    return _histogram(checked(x, least), _one(x), least)

@@ -51,10 +51,20 @@ def first_eight_counts(x, weights=None):
 @pytest.mark.parametrize(("fn", "stop"), [(counts_of_eight, 7), (first_eight_counts, 12)])
 def test_a_bincount_of_known_length_is_fused(fn, stop, device):
     def build():
-        x = torch.randint(0, stop, (50,), device=device)
-        return fn, [(x,), (x, torch.randn(50, device=device))]
+        return fn, [(torch.randint(0, stop, (50,), device=device),)]
 
     assert_like_eager(build, fullgraph=True).assert_fused()
+
+
+@pytest.mark.parametrize(
+    ("fn", "on_aten"),
+    [(counts_of_eight, []), (first_eight_counts, ["bincount"]), (lambda x, w: x.bincount(w).sin(), ["bincount"])],
+)
+def test_a_bincount_with_weights_has_their_dtype(fn, on_aten, device):
+    def build():
+        return fn, [(torch.randint(0, 7, (50,), device=device), torch.randn(50, device=device))]
+
+    assert_like_eager(build, fullgraph=True).assert_fused(on_aten)
 
 
 def assign(x, mask, rows):
