@@ -39,6 +39,9 @@ CASES = {
     "normalization_columns": (programs.column_softmax, tensor(128, 65536)),
     "inner_outer": (programs.norm_backward, tensor(8192, 4096), tensor(8192, 4096), tensor(8192, 1, **WIDE)),
     "scan": (programs.running_total, tensor(4096, 4096, **WIDE)),
+    "sort_router": (programs.router, tensor(16384, 128, **WIDE)),
+    "sort_chunks": (programs.likeliest, tensor(1, 32000, **WIDE)),
+    "sort_integers": (programs.in_order, tensor(512, 4096, **IDS)),
 }
 
 

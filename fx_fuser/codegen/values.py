@@ -123,6 +123,8 @@ class Values:
                 return let(stem, converted) if stem else converted
             case sc.Choose():
                 return let("where", code("{} ? {} : {}", *args))
+            case sc.Ranked(name=name):
+                return let(name, code("{}.{}({})", args[0], name, self.index(tile.index[scalar])))
             case sc.Position():
                 return let("position", self.index(tile.index[scalar]))
             case sc.Test():

@@ -1,6 +1,7 @@
 """The ways to reduce. Each is a struct in device/reduce.cuh: an initial state, a combine step and its results."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -45,3 +46,25 @@ ARGMIN = Reducer("argmin", "ArgMin", Kind.ANY, _BEST, _BEST, finds_position=True
 WELFORD = Reducer("welford", "Welford", Kind.FLOAT, ("count", "mean", "m2"), ("mean", "m2"), batches=True)
 # `sum` is the sum of exp(x - max). Schedulers derive it from a max and a sum that they cannot afford apart.
 SOFTMAX = Reducer("softmax", "OnlineSoftmax", Kind.FLOAT, ("max", "sum"), ("max", "sum"), batches=True)
+
+MAX_SORTED = 4096  # the longest row that a block of any GPU can hold in order
+MAX_SELECTED = 64  # how many elements can be kept of a longer one
+
+
+@dataclass(frozen=True, repr=False)
+class Order(Reducer):
+    """A sort as a way to reduce: its state is the first `count` elements in order, each with its position.
+
+    NaN is greater than every number, and the earlier position wins a tie. `Sorter` in device/sort.cuh does the work.
+    """
+
+    count: int = 1
+    descending: bool = False
+
+    def __reduce__(self) -> Any:
+        return order, (self.count, self.descending)
+
+
+def order(count: int, descending: bool) -> Order:
+    name = "largest" if descending else "smallest"
+    return Order(name, "Sorter", Kind.ANY, _BEST, _BEST, finds_position=True, count=count, descending=descending)

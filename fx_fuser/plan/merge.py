@@ -123,4 +123,6 @@ def _repeats_work(nest: Nest) -> bool:
     """
     everything = frozenset(nest.part.axes)
     once = {everything, *(everything - over for over in nest.part.reduced)}
+    if nest.ranks:  # the loop over them is beside the loop along the row, and not within it
+        once = {nest.independent | axes for axes in (nest.row_axes, nest.ranks, frozenset())}
     return not all(store.axes in once and store.axes == address_axes(store) for store in nest.part.stores)

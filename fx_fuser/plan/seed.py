@@ -1,7 +1,10 @@
 """The first plan: a part of its own for each output and each stored value."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
+
+import torch
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
@@ -12,9 +15,11 @@ from fx_fuser.ir.loop.part import Part
 from fx_fuser.ir.loop.scalars import Buffer, Scalar
 from fx_fuser.ir.tensor import build, nodes
 from fx_fuser.ir.tensor.nodes import Fusion, Node
+from fx_fuser.ir.tensor.value import Value
 from fx_fuser.plan.access import memory_order
 from fx_fuser.plan.domain import Axes
 from fx_fuser.plan.inline import Home, Inliner, checked
+from fx_fuser.plan.sorting import Entries, Stages, sorting_part
 from fx_fuser.plan.storage import WIDE_CONCAT, first_stages, reduced_count, stored_nodes
 
 
@@ -42,7 +47,9 @@ class Seed:
             homes = targets.get(node, [])
             if 0 in node.shape:
                 continue
-            if node in stored:
+            if isinstance(node, nodes.Sort):
+                self._sort(node, fusion, targets)
+            elif node in stored:
                 self._homes[node] = self._compute(node, homes.pop(0) if homes else None)
             for home in homes:
                 self._copy(node, home)
@@ -96,6 +103,40 @@ class Seed:
             self._homes[partial] = self._compute(partial, None)
         left = [axis for axis in range(len(source.shape)) if axis not in first_axes]
         return build.reduce(node.reducer, partial, [place for place, axis in enumerate(left) if axis in node.axes])
+
+    def _sort(self, node: nodes.Sort, fusion: Fusion, targets: Mapping[Node, list[Home]]) -> None:
+        """Store a sort's values and its positions, or whichever is used, from one part."""
+        if node in self._homes:
+            return
+        (source,), axis, first = node.operands, node.axis, len(self.parts)
+        both = (build.sort(source, axis, node.order.count, node.order.descending, name) for name in node.order.results)
+        used = {name: x for name, x in zip(node.order.results, both, strict=True) if x in fusion.nodes}
+        along_last = [*(other for other in range(len(node.shape)) if other != axis), axis]
+        homes = {}
+        for name, x in used.items():
+            home = targets[x].pop(0) if targets.get(x) else self._temporary(x, contiguous_strides(x.shape))
+            self._homes[x], homes[name] = home, Home(home.buffer, tuple(home.strides[a] for a in along_last))
+
+        def stored(x: Value) -> Value:
+            self._homes[x.node] = self._homes.get(x.node) or self._compute(x.node, None)
+            return x
+
+        def first_entries(entries: Entries) -> Entries:
+            shape = (*entries[0].shape[:-1], node.order.count)
+            values, places = (self._blank(shape, x.dtype) for x in entries)
+            stage = {"value": self._homes[values.node], "position": self._homes[places.node]}
+            self.parts.append(sorting_part(entries, node.order, stage, Inliner(self._homes), self._axes))
+            return values, places
+
+        entries = Stages(node.order, self._facts, stored, first_entries).candidates(Value(source).permute(along_last))
+        self.parts.append(sorting_part(entries, node.order, homes, Inliner(self._homes), self._axes))
+        self.parts[first:] = [replace(part, origins=(*part.origins, *used.values())) for part in self.parts[first:]]
+
+    def _blank(self, shape: Shape, dtype: torch.dtype) -> Value:
+        """A new temporary that no node of the fusion stands for. Later parts read it as they would an input."""
+        node = build.tensor_input(-1 - len(self._homes), shape, contiguous_strides(shape), dtype)
+        self._homes[node] = self._temporary(node, contiguous_strides(shape))
+        return Value(node)
 
     def _strides_like_sources(self, shape: Shape, index: Shape, axes: Sequence[Symbol], value: Scalar) -> Shape:
         """Dense strides in the order in which the value's loads lie, so that storing it needs no transpose.

@@ -21,6 +21,7 @@ from fx_fuser.ir.tensor.nodes import (
     Reindex,
     Scan,
     Scatter,
+    Sort,
 )
 
 SMALL_REDUCTION = 16  # up to this many elements are reduced in straight-line code
@@ -109,7 +110,7 @@ def _needs_own_loop(node: Node) -> bool:
     if isinstance(node, Reduce):
         count = reduced_count(node)
         return not isinstance(count, int) or count > SMALL_REDUCTION
-    return isinstance(node, Scan | Scatter) or (isinstance(node, Concat) and len(node.operands) > WIDE_CONCAT)
+    return isinstance(node, Scan | Sort | Scatter) or (isinstance(node, Concat) and len(node.operands) > WIDE_CONCAT)
 
 
 def _measure_cones(fusion: Fusion, stored: set[Node]) -> dict[Node, _Cone]:

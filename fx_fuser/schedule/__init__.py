@@ -6,17 +6,17 @@ yields nothing. For one of its own kind that it cannot run well, it yields a `Re
 
 from collections.abc import Callable, Iterator
 
-from fx_fuser.ir.loop.nest import Nest, Refusal, Scanning
+from fx_fuser.ir.loop.nest import Nest, Refusal, Scanning, Sorting
 from fx_fuser.ir.loop.part import extent
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.resources import nest_under, shared_bytes
 from fx_fuser.schedule.rewrites import suited, with_online_softmax
 from fx_fuser.schedule.schedule import Schedule
-from fx_fuser.schedule.schedulers import inner_outer, normalization, pointwise, reduction, scan, transpose
+from fx_fuser.schedule.schedulers import inner_outer, normalization, pointwise, reduction, scan, sort, transpose
 
 Scheduler = Callable[[Problem], Iterator[Schedule | Refusal]]
 
-# In the order in which they are asked. The last three never decline, and every unmerged part suits one of them.
+# In the order in which they are asked. The last four never decline, and every unmerged part suits one of them.
 SCHEDULERS: tuple[Scheduler, ...] = (
     transpose.propose,
     normalization.propose,
@@ -24,6 +24,7 @@ SCHEDULERS: tuple[Scheduler, ...] = (
     pointwise.propose,
     reduction.propose,
     scan.propose,
+    sort.propose,
 )
 
 _BLOCK_BYTES_PER_LAUNCH = 128 << 10  # what one block reads in about the time of a launch
@@ -46,7 +47,7 @@ def objection(problem: Problem) -> Refusal | None:
         return None
     if not problem.stores_agree():
         return Refusal("its result would be stored along another axis than its rows are read")
-    if isinstance(nest.rows, Scanning):
+    if isinstance(nest.rows, Scanning | Sorting):
         return None
     is_alone = len(nest.levels) == 1
     if is_alone and reduction.is_crowded(problem):

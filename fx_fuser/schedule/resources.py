@@ -3,7 +3,7 @@
 from math import prod
 
 from fx_fuser.ir.dtypes import compute_dtype
-from fx_fuser.ir.loop.nest import Nest, Refusal, nest_of
+from fx_fuser.ir.loop.nest import Nest, Refusal, Sorting, nest_of
 from fx_fuser.ir.loop.part import Part
 from fx_fuser.ir.loop.scalars import Accumulate, Prefix
 from fx_fuser.schedule.residence import residences
@@ -21,7 +21,11 @@ def nest_under(part: Part, schedule: Schedule) -> Nest | Refusal:
 def shared_bytes(nest: Nest, schedule: Schedule) -> int:
     """A bound on the shared memory of one block: its teams' slots, and the operands that wait there."""
     sizes = [schedule.threads * state_bytes(prefix) for prefix in nest.part.find(Prefix)]
-    for state in nest.part.reductions:
+    states = nest.part.reductions
+    if isinstance(level := nest.rows, Sorting):  # the team along its row also reduces the ranks
+        states, slots = [], team_shape(schedule, level.axes).slots
+        sizes += [sort_bytes(level, schedule), *(slots * state_bytes(x) for x in level.states + level.ranks.states)]
+    for state in states:
         kept = [tiling for tiling in schedule.tilings if not tiling.within(state.over)]
         sets = 2 if schedule.persistent_blocks or any(tiling.loops for tiling in kept) else 1
         held = prod(tiling.unroll * tiling.vector for tiling in kept)
@@ -32,6 +36,14 @@ def shared_bytes(nest: Nest, schedule: Schedule) -> int:
         for run, residence in residences(nest, schedule, tile).items():
             sizes.append(steps.get(residence, 0) * packs_in_step(run, tile) * schedule.threads * pack_bytes(run))
     return sum(size + -size % VECTOR_BYTES for size in sizes)
+
+
+def sort_bytes(level: Sorting, schedule: Schedule) -> int:
+    """The shared memory in which a block merges its rows, as `Sorter` in sort.cuh lays it out."""
+    (along,) = (tiling for tiling in schedule.tilings if tiling.within(level.axes))
+    carried = -(-level.order.count // along.threads) if along.loops else 0
+    items = schedule.threads * min(level.order.count, along.unroll * along.vector + carried)
+    return (items + items // 16) * 2 * max(4, *(operand.dtype.itemsize for operand in level.sort.operands))
 
 
 def packs_in_step(run: Run, tile: Tile) -> int:

@@ -7,7 +7,7 @@ from fx_fuser.errors import FuserError
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index, Symbol
-from fx_fuser.ir.loop.nest import Nest, Reducing, Refusal, Scanning
+from fx_fuser.ir.loop.nest import Nest, Reducing, Refusal, Scanning, Sorting, nest_of
 from fx_fuser.ir.loop.part import Part
 from fx_fuser.schedule.residence import loops_along_rows, rows_tiling
 from fx_fuser.schedule.resources import nest_under, shared_bytes
@@ -42,6 +42,8 @@ def validate(part: Part, schedule: Schedule, target: Target, facts: Facts | None
             pass
         case Scanning(axis=axis):
             _check_scan(axis, schedule)
+        case Sorting(axes=axes):
+            _check_sort(axes, schedule)
         case Reducing() if len(nest.levels) == 1:
             _check_reduction(nest, schedule, target)
         case Reducing():
@@ -88,8 +90,10 @@ def _check_counts(schedule: Schedule) -> None:
 
 def _check_axes(part: Part, schedule: Schedule) -> None:
     tiled = [axis for tiling in schedule.tilings for axis in tiling.axes]
-    for axis in dict.fromkeys((*part.axes, *tiled)):
-        _require(axis in part.axes, f"the part has no axis {axis}")
+    ranks = nest.ranks if isinstance(nest := nest_of(part), Nest) else frozenset()
+    axes = [axis for axis in part.axes if axis not in ranks]
+    for axis in dict.fromkeys((*axes, *tiled)):
+        _require(axis in axes, f"the part has no axis {axis}")
         _require(
             tiled.count(axis) == 1,
             f"the axis of {axis.stop} elements must be in one tiling, and is in {tiled.count(axis)}",
@@ -172,6 +176,20 @@ def _check_scan(axis: Symbol, schedule: Schedule) -> None:
     )
     _require(along.warps == 1, "the scanned axis cannot count warps")
     _require(not schedule.backwards, "a scan cannot walk backwards")
+
+
+def _check_sort(row: frozenset[Symbol], schedule: Schedule) -> None:
+    """A team merges its threads' runs in pairs, in slots that serve one row."""
+    along, *more = (tiling for tiling in schedule.tilings if not row.isdisjoint(tiling.axes))
+    _require(not more and along.within(row), "a sort's row needs one tiling, of its own")
+    _require(along.block_count == 1 and not schedule.cluster, "a sort's row cannot be split among blocks")
+    _require(along.threads.bit_count() == 1, f"the threads that sort a row are a power of two, not {along.threads}")
+    _require(all(t.warps == 1 and t.peel is None for t in schedule.tilings), "a sort cannot count warps, or be peeled")
+    _require(
+        all(t.unroll == t.vector == 1 and not t.loops for t in schedule.tilings if t is not along)
+        and not schedule.persistent_blocks,
+        "a thread sorts one row, so the other tilings can have no unrolling, no vectors and no loop",
+    )
 
 
 def _check_reduction(nest: Nest, schedule: Schedule, target: Target) -> None:

@@ -118,6 +118,8 @@ def _node_line(node: nodes.Computed, names: Mapping[Node, _Name]) -> str:
             return line("ir.scatter", *operands[:2], at=operands[2:], by=reducer and reducer.name)
         case nodes.Reduce(reducer=reducer, axes=axes, member=member):
             return line("ir.reduce", *operands, by=reducer.name, dims=axes, member=member)
+        case nodes.Sort(order=order, axis=axis, member=member):
+            return line("ir.sort", *operands, dim=axis, count=order.count, descending=order.descending, member=member)
         case nodes.Scan(reducer=reducer, axis=axis):
             return line("ir.scan", *operands, by=reducer.name, dim=axis)
         case _:

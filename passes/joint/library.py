@@ -24,17 +24,18 @@ _LEAST_OPERATIONS = 4e9
 _LIBRARY_NAMES = frozenset(
     {"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "matmul", "linear", "_addmm_activation"}
 )
+_SORTS = ("sort", "topk")  # their rules take those that fit on chip
 _LIBRARY_FAMILIES = ("_mm", "convolution", "conv_", "conv1d", "conv2d", "conv3d", "attention", "_fft_")
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
 
 def is_library_call(target: object) -> bool:
-    """Whether the op is a matmul, a convolution, an attention, an FFT or a collective. Nobody expects those fused."""
+    """Whether the op is a matmul, a convolution, an attention, an FFT, a sort or a collective: a library's job."""
     if not isinstance(target, OpOverload):
         return getattr(target, "__name__", "") in ("flex_attention", "flex_attention_backward")
     name = target.overloadpacket.__name__
     if target.namespace == "aten":
-        return name in _LIBRARY_NAMES or any(family in name for family in _LIBRARY_FAMILIES)
+        return name in _LIBRARY_NAMES or name in _SORTS or any(family in name for family in _LIBRARY_FAMILIES)
     return target.namespace in _COLLECTIVE_NAMESPACES
 
 

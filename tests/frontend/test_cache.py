@@ -31,7 +31,7 @@ def hits():
 
 def layer(x, weight):
     hidden = F.layer_norm(F.linear(x, weight), weight.shape[:1]) * torch.tensor([2.0], device=x.device)
-    return hidden.masked_fill(hidden > 9, -torch.inf).softmax(-1).sort().values
+    return hidden.masked_fill(hidden > 9, -torch.inf).softmax(-1).median(-1).values
 
 
 def with_gradients(fn, *inputs):

@@ -275,6 +275,21 @@ def scan(draft, rng):
         draft.let(rng.choice((f"{y} - {x}", f"{x}.flatten()[({y} > 0).cumsum(-1) % {x}.numel()]")))
 
 
+def sort(draft, rng):
+    """Eager leaves open which of several equal elements a top-k takes, so only a sort's positions are used."""
+    x = _exact(draft)
+    axis, descending = rng.randrange(x.rank), rng.random() < 0.5
+    if rng.random() < 0.3:
+        x = draft.let(f"{x} - {x}.amax({axis}, keepdim=True)")
+    if rng.random() < 0.5:
+        count = min(rng.choice((1, 2, 3, 8, 50)), *(shape[axis] for shape in x.shapes))
+        y = draft.let(f"{x}.topk({count}, {axis}, {descending})[0] + 0")  # the sum makes both zeros one
+    else:
+        y = draft.let(f"{x}.sort(dim={axis}, descending={descending}, stable=True)[{rng.randrange(2)}]")
+    if rng.random() < 0.4:
+        draft.let(f"{y} - {_reduce(draft, rng, y, [axis], True)}")
+
+
 def _positions(draft, shapes, x, axis):
     return draft.let(f"{draft.input(shapes, torch.int64)} * 7 % {x}.shape[{axis}]")
 
@@ -345,7 +360,7 @@ def mutate(draft, rng):
 def library_call(draft, rng):
     """An op that stays on ATen, and so ends a segment."""
     x = _exact(draft)
-    draft.let(f"{x}.sort(dim={rng.randrange(x.rank)}, stable=True)[0]")
+    draft.let(f"{x}.kthvalue(1, {rng.randrange(x.rank)}, keepdim=True)[0]")
 
 
 MOVES = (
@@ -369,6 +384,7 @@ MOVES = (
     (softmax, 3),
     (norm, 3),
     (scan, 3),
+    (sort, 4),
     (gather, 4),
     (scatter, 3),
     (mutate, 9),

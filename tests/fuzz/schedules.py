@@ -45,6 +45,7 @@ def random_schedule(problem, rng):
     elements = facts.hint(ix.product(axis.stop for axis in problem.part.axes))
     for _ in range(_ATTEMPTS):
         schedule = _draw(problem, rng)
+        schedule = _one_row_each(schedule, problem.nest.row_axes) if problem.part.sorts else schedule
         points = ix.product(tiling.unroll * tiling.vector for tiling in schedule.tilings)
         if points > _MAX_POINTS or facts.hint(schedule.tiles) * schedule.threads > 2 * elements + _MAX_THREADS:
             continue
@@ -60,6 +61,7 @@ def random_schedule(problem, rng):
 def _draw(problem, rng):
     part = problem.part
     axes = list(problem.order) if rng.random() < 0.6 else rng.sample(part.axes, len(part.axes))
+    axes = [axis for axis in axes if axis not in problem.nest.ranks]
     groups = []
     for axis in axes:
         alike = groups and all((axis in over) == (groups[-1][-1] in over) for over in part.reduced)
@@ -91,6 +93,12 @@ def _draw(problem, rng):
         stages=rng.randint(1, 4),
         persistent_blocks=rng.choice((None, None, None, 1, 3)),
     )
+
+
+def _one_row_each(schedule, row):
+    """The schedule with one row for each thread, which a sort needs and hardly any draw has."""
+    tilings = [x if x.within(row) else Tiling(x.axes, threads=x.threads) for x in schedule.tilings]
+    return replace(schedule, tilings=tuple(tilings))
 
 
 def _tiling(problem, rng, axes, threads, warps):

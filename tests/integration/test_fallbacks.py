@@ -29,7 +29,7 @@ def incremented(x):
 
 PROGRAMS = {
     "complex": (lambda x: torch.complex(x.sin(), x).prod(0).real + 1, {"prod"}),
-    "sort": (lambda x: x.sinh().sort(-1).values * x, {"sort"}),
+    "median": (lambda x: x.sinh().median(-1, keepdim=True).values * x, {"median"}),
     "custom": (lambda x: triple(x.sin()).cos(), {"triple"}),
     "mutating_custom": (incremented, {"auto_functionalized_v2"}),
     "cond": (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)).exp(), {"cond"}),

@@ -18,7 +18,7 @@ FALLBACKS = {
     models.qwen2: (),
     models.mistral: (),
     models.gemma2: (),
-    models.mixtral: ("topk",),
+    models.mixtral: (),
     models.gpt2: (),
     models.bert: (),
     models.t5: (),

@@ -67,4 +67,4 @@ def test_cross_entropy_saves_its_narrow_logits_and_uses_the_fast_exponential(dev
 def test_library_calls_stay_whole():
     calls = [aten.mm, aten.addmm, aten.baddbmm, aten.convolution_backward, aten._scaled_dot_product_flash_attention]
     assert all(is_library_call(packet.default) for packet in calls)
-    assert not any(map(is_library_call, [aten.sort.default, aten.add.Tensor, *decompositions()]))
+    assert not any(map(is_library_call, [aten.median.dim, aten.add.Tensor, *decompositions()]))

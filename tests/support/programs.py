@@ -99,3 +99,17 @@ def running_total(x):
 
 def running_mean(x):
     return x.cumsum(1) / torch.arange(1, x.shape[1] + 1, device=x.device)[:, None]
+
+
+def router(scores):
+    shares, experts = scores.softmax(-1).topk(8)
+    return shares / shares.sum(-1, keepdim=True), experts
+
+
+def likeliest(logits):
+    best, tokens = logits.topk(50)
+    return best.softmax(-1), tokens
+
+
+def in_order(x):
+    return tuple(x.sort(stable=True))

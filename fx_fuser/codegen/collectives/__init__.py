@@ -8,8 +8,9 @@ from typing import assert_never
 from fx_fuser.codegen.collectives.base import Collective
 from fx_fuser.codegen.collectives.reduce import Reductions
 from fx_fuser.codegen.collectives.scan import Scans
+from fx_fuser.codegen.collectives.sort import Sorts
 from fx_fuser.codegen.frame import Frame
-from fx_fuser.ir.loop.nest import Reducing, Scanning
+from fx_fuser.ir.loop.nest import Reducing, Scanning, Sorting
 
 
 def collective_for(frame: Frame) -> Collective:
@@ -20,5 +21,7 @@ def collective_for(frame: Frame) -> Collective:
             return Reductions(frame)
         case Scanning():
             return Scans(frame, level)
+        case Sorting():
+            return Sorts(frame, level)
         case _:
             assert_never(level)

@@ -36,7 +36,7 @@ class Reductions(Collective):
         return [operand for state in self._states(number) for operand in state.operands]
 
     def step(self, number: int, tile: Tile, walks: Sequence[Walk], sinks: Sequence[Sink]) -> None:
-        self.frame.sweep(tile, walks, [_Accumulator(self.frame.values, self._states(number), tile, walks), *sinks])
+        self.frame.sweep(tile, walks, [Accumulator(self.frame.values, self._states(number), tile, walks), *sinks])
 
     def end_pass(self, number: int, lap: Index) -> None:
         nest = self.frame.nest
@@ -64,7 +64,7 @@ class Reductions(Collective):
         self._teams[level.axes].store_results([*(w.warp for w in walks), *(w.thread for w in walks), *blocks])
 
 
-class _Accumulator(Sink):
+class Accumulator(Sink):
     """Takes each position's terms into the states: one by one, or a vector at a time if the reducer `batches`."""
 
     def __init__(self, values: Values, states: Sequence[Accumulate], tile: Tile, walks: Sequence[Walk]) -> None:

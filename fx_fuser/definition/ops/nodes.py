@@ -109,6 +109,11 @@ def _scan(trace: Trace, arg: Operand, by: str, dim: int) -> Value:
     return Value(build.scan(_reducer(by), arg.node, dim))
 
 
+@operation("ir.sort")
+def _sort(trace: Trace, arg: Operand, dim: int, count: int, descending: bool, member: str = "value") -> Value:
+    return Value(build.sort(arg.node, dim, count, descending, member))
+
+
 @operation("ir.output")
 def _output(trace: Trace, arg: Operand, strides: Sequence[object]) -> None:
     require(len(strides) == arg.rank, f"{len(strides)} strides do not fit shape {list(arg.shape)}")

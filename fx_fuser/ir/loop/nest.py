@@ -4,7 +4,7 @@ A part says only what to store. Every part that can run has this shape, in which
 
     columns level, over the rows:                  a bias's gradient
         for each pass:
-            rows level, along one row:             a norm's statistics, or a scan
+            rows level, along one row:             a norm's statistics, a scan or a sort
                 groups level, within the row:      the maximum of each block of 32
                     the stores at each point       (in the last pass)
         the stores of each group, and of the row
@@ -18,9 +18,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
 
+from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.loop.part import Part
-from fx_fuser.ir.loop.scalars import Accumulate, Prefix, Scalar, Store, reachable, within_pass
+from fx_fuser.ir.loop.scalars import Accumulate, Prefix, Ranked, Scalar, Store, reachable, within_pass
+from fx_fuser.ir.reducers import Order
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +53,24 @@ class Scanning:
         return frozenset({self.axis})
 
 
-Level: TypeAlias = Reducing | Scanning  # one kind for each way in which the threads along a loop work together
+@dataclass(frozen=True, slots=True)
+class Sorting:
+    """A loop over `axes` that fills the state `sort` and other `states`, and after it a loop over the sorted ranks.
+
+    A router's softmax over 128 experts is in `states`, the sum of its 8 best in `ranks`, and their shares in `stores`.
+    """
+
+    axes: frozenset[Symbol]
+    order: Order
+    sort: Accumulate
+    states: tuple[Accumulate, ...]
+    ranks: Reducing  # with the stores that are made once for the row
+    stores: tuple[Store, ...]  # made at each rank
+
+
+Level: TypeAlias = (
+    Reducing | Scanning | Sorting
+)  # one kind for each way in which the threads along a loop work together
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +94,19 @@ class Nest:
         return self.rows.axes if self.rows else frozenset()
 
     @property
+    def ranks(self) -> frozenset[Symbol]:
+        """The axes along a sort's result. They have no tiling, since the threads along the row take them afterwards."""
+        return self.rows.ranks.axes if isinstance(self.rows, Sorting) else frozenset()
+
+    @property
+    def independent(self) -> frozenset[Symbol]:
+        return frozenset(self.part.axes).difference(self.ranks, *(level.axes for level in self.levels))
+
+    @property
     def passes(self) -> int:
         """How often a row is walked: once for a sum, twice for an RMSNorm, and three times for a plain softmax."""
-        return max([1, *(state.depth for state in self.part.reductions), *(store.depth + 1 for store in self.stores)])
+        states = (self.rows.sort, *self.rows.states) if isinstance(self.rows, Sorting) else self.part.reductions
+        return max([1, *(state.depth for state in states), *(store.depth + 1 for store in self.stores)])
 
     @property
     def carried(self) -> tuple[Accumulate, ...]:
@@ -86,7 +115,8 @@ class Nest:
 
     def filled_in(self, number: int) -> list[Accumulate]:
         """The states of the row and its groups that a pass fills, counted from one."""
-        return [state for state in self.part.reductions if state.depth == number and state not in self.carried]
+        later = self.rows.ranks.states if isinstance(self.rows, Sorting) else self.carried
+        return [state for state in self.part.reductions if state.depth == number and state not in later]
 
 
 @lru_cache(maxsize=1024)
@@ -99,6 +129,8 @@ def nest_of(part: Part, innermost: Symbol | None = None) -> Nest | Refusal:
         if part.reductions:
             return Refusal("one kernel cannot both scan and reduce")
         return Nest(part, part.stores, Scanning(part.scanned, tuple(part.find(Prefix))))
+    if part.sorts:
+        return _with_sort(part)
     match sorted(part.reduced, key=len, reverse=True):
         case []:
             return Nest(part, part.stores)
@@ -116,6 +148,26 @@ def nest_of(part: Part, innermost: Symbol | None = None) -> Nest | Refusal:
             return Refusal("the two reduce over sets of axes that overlap only in part")
         case _:
             return Refusal("one kernel reduces over at most two sets of axes")
+
+
+def _with_sort(part: Part) -> Nest | Refusal:
+    """A loop along the row and then one along the ranks, which share only what is the same for the whole row."""
+    sort, *others = part.sorts
+    if others:
+        return Refusal("one kernel does one sort")
+    row, ranks = sort.over, frozenset[Symbol]().union(*(ix.symbols(x.index) for x in part.find(Ranked)))
+    if not {row, ranks}.issuperset(part.reduced):
+        return Refusal("a sort shares its kernel only with reductions along its row, or along its result")
+    points, later = _split(part.stores, row)
+    states = tuple(state for state in part.reductions if state.over == row and state is not sort)
+    if any(isinstance(x, Ranked) or x.axes & ranks for x in reachable([sort, *states, *points])):
+        return Refusal("a sort's result would be needed while its row is still being read")
+    per_rank, per_row = _split(later, ranks)
+    level = _reducing(part, ranks, per_row)
+    if any(state.axes & row for state in level.states):
+        return Refusal("a sort's row would be needed again for each element of its result")
+    assert isinstance(sort.reducer, Order)
+    return Nest(part, points, Sorting(row, sort.reducer, sort, states, level, per_rank))
 
 
 def _with_groups(part: Part, row: frozenset[Symbol], group: frozenset[Symbol]) -> Nest | Refusal:

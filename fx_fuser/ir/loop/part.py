@@ -21,6 +21,7 @@ from fx_fuser.ir.loop.scalars import (
     Store,
     reachable,
 )
+from fx_fuser.ir.reducers import Order
 from fx_fuser.ir.tensor.nodes import Node
 
 S = TypeVar("S", bound=Scalar)
@@ -73,6 +74,10 @@ class Part:
     def scanned(self) -> Symbol | None:
         """The axis that it scans along, if any."""
         return next((prefix.axis for prefix in self.find(Prefix)), None)
+
+    @cached_property
+    def sorts(self) -> list[Accumulate]:
+        return [state for state in self.reductions if isinstance(state.reducer, Order)]
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:

@@ -10,7 +10,7 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import dtype_name
 from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.loop import scalars as sc
-from fx_fuser.ir.loop.nest import Nest, Reducing, Refusal, nest_of
+from fx_fuser.ir.loop.nest import Nest, Reducing, Refusal, Sorting, nest_of
 from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.ir.loop.scalars import Scalar
 
@@ -36,10 +36,12 @@ class _Printer:
     def run(self) -> list[str]:
         nest = self._nest
         column_axes = nest.columns.axes if nest.columns else frozenset()
-        with self._loop(frozenset(nest.part.axes) - nest.row_axes - column_axes):
+        with self._loop(nest.independent):
             with self._loop(column_axes):
                 for number in range(1, nest.passes + 1):
                     self._pass(number)
+                if isinstance(nest.rows, Sorting):
+                    self._ranks(nest.rows)
                 if nest.groups and nest.groups.stores:
                     with self._loop(nest.row_axes - nest.groups.axes):
                         self._define(nest.groups.stores)
@@ -57,11 +59,22 @@ class _Printer:
         if nest.row_axes:
             self._define(x for x in sc.within_pass(roots) if x.depth and x.axes.isdisjoint(nest.row_axes))
         with self._loop(nest.row_axes, f"  # pass {number} of {nest.passes}" * (nest.passes > 1)):
-            for state in states:
-                self._define(state.operands)
-                for term in state.terms:
-                    self._emit(f"{self._states[state]}.{'merge' if state.merges else 'add'}({self._listed(term)})")
+            self._fill(states)
             self._define(stores)
+
+    def _ranks(self, level: Sorting) -> None:
+        for state in level.ranks.states:
+            with self._loop(level.ranks.axes):
+                self._fill([state])
+        with self._loop(level.ranks.axes if level.stores else frozenset()):
+            self._define(level.stores)
+        self._define(level.ranks.stores)
+
+    def _fill(self, states: Iterable[sc.Accumulate]) -> None:
+        for state in states:
+            self._define(state.operands)
+            for term in state.terms:
+                self._emit(f"{self._states[state]}.{'merge' if state.merges else 'add'}({self._listed(term)})")
 
     @contextmanager
     def _loop(self, axes: frozenset[Symbol], note: str = "") -> Iterator[None]:
@@ -121,6 +134,8 @@ class _Printer:
                 return self._let(scalar, f"{reducer}({operands})")
             case sc.Prefix(reducer=reducer, axis=axis):
                 return self._let(scalar, f"running_{reducer}({operands}, along={axis})")
+            case sc.Ranked(name=name):
+                return self._let(scalar, f"{operands}[{self._index(scalar)}].{name}")
             case sc.Position():
                 return self._let(scalar, self._index(scalar))
             case sc.Test():

@@ -171,6 +171,13 @@ class Test(_Indexed):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Ranked(_Indexed):
+    """A member of the element that a sort puts at the index. Its operand is the sort: an `Accumulate` by an `Order`."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class _Access(_Indexed):
     buffer: Buffer
 
@@ -197,7 +204,7 @@ class Store(_Access):
 
 
 Access: TypeAlias = Load | Store
-Indexed: TypeAlias = Position | Test | Access
+Indexed: TypeAlias = Position | Test | Ranked | Access
 Scalar: TypeAlias = (
     Const | Argument | Apply | Convert | Choose | Checked | After | Accumulate | Member | Prefix | Indexed
 )
@@ -324,6 +331,8 @@ class Rewriter:
             case Prefix(reducer=reducer, axis=axis):
                 (moved,) = ix.symbols(self.indices.get(axis, axis.expr))
                 return Prefix(dtype, args, reducer, moved)
+            case Ranked(name=name):
+                return Ranked(dtype, args, index, name)
             case Position():
                 return position(index)
             case Test():

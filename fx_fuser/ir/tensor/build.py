@@ -11,7 +11,7 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, dtype_name, is_narrow_float
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.ops import OPS, Kind
-from fx_fuser.ir.reducers import Reducer
+from fx_fuser.ir.reducers import MAX_SELECTED, MAX_SORTED, Reducer, order
 from fx_fuser.ir.tensor.nodes import (
     Cast,
     Concat,
@@ -25,6 +25,7 @@ from fx_fuser.ir.tensor.nodes import (
     Reindex,
     Scan,
     Scatter,
+    Sort,
     Where,
     axes_of,
 )
@@ -181,6 +182,18 @@ def scan(reducer: Reducer, x: Node, axis: int, member: str = "value") -> Node:
     _require_reduction(reducer, x, [axis], member)
     require(reducer.combine is not None, f"scan cannot combine by {reducer}")
     return Scan(x.shape, x.dtype, (x,), reducer, axis, member)
+
+
+def sort(x: Node, axis: int, count: int, descending: bool, member: str = "value") -> Node:
+    """The first `count` elements of each row in order. A symbolic length must be at least `count`."""
+    by = order(count, descending)
+    _require_reduction(by, x, [axis], member)
+    length = x.shape[axis]
+    require(count >= 1 and not ix.at_most(length, count - 1), f"cannot take the first {count} of {length} elements")
+    fits = count <= MAX_SELECTED or ix.at_most(length, MAX_SORTED)
+    require(fits, f"a sort keeps at most {MAX_SELECTED} elements of a row that may be longer than {MAX_SORTED}")
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return Sort(shape, by.member_dtype(member, x.dtype), (x,), by, axis, member)
 
 
 def _own_index(shape: Sequence[Index]) -> Shape:

@@ -32,6 +32,7 @@ from fx_fuser.ir.tensor.nodes import (
     Reindex,
     Scan,
     Scatter,
+    Sort,
     Where,
     axes_of,
 )
@@ -137,6 +138,9 @@ def _compute(node: Computed, operands: list[Tensor], sizes: Sizes, device: torch
             kept = [axis for axis in range(x.ndim) if axis not in axes]
             rows = x.permute((*kept, *axes)).reshape(*shape, math.prod(x.shape[axis] for axis in axes))
             return _reduce_rows(reducer, rows, member).to(node.dtype)
+        case Sort(order=order, axis=axis, member=member):
+            values, places = operands[0].sort(stable=True, dim=axis, descending=order.descending)
+            return (places if member == "position" else values).narrow(axis, 0, order.count)
         case Scan(reducer=reducer, axis=axis):
             return _SCANS[reducer.name](operands[0], axis).to(node.dtype)
         case _:

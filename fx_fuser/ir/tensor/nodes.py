@@ -14,7 +14,7 @@ import torch
 from fx_fuser.ir.index import Index, Shape, Symbol, axis_symbol
 from fx_fuser.ir.interned import Interned
 from fx_fuser.ir.ops import Op
-from fx_fuser.ir.reducers import Reducer
+from fx_fuser.ir.reducers import Order, Reducer
 from fx_fuser.ir.traversal import postorder
 
 
@@ -118,13 +118,24 @@ class Scan(_Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Sort(_Node):
+    """The first elements along `axis` in sorted order, or their positions. With fewer than all, it is a top-k."""
+
+    order: Order
+    axis: int
+    member: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Scatter(_Node):
     """A copy of the first operand, with each element of the second put at the coordinates that the others hold."""
 
     reducer: Reducer | None  # how an element meets what is there; None replaces it
 
 
-Computed: TypeAlias = Constant | Iota | Elementwise | Cast | Where | Reindex | Concat | Gather | Reduce | Scan | Scatter
+Computed: TypeAlias = (
+    Constant | Iota | Elementwise | Cast | Where | Reindex | Concat | Gather | Reduce | Scan | Sort | Scatter
+)
 Node: TypeAlias = Input | Computed
 
 

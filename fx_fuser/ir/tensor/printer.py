@@ -20,6 +20,7 @@ from fx_fuser.ir.tensor.nodes import (
     Reindex,
     Scan,
     Scatter,
+    Sort,
     Where,
 )
 
@@ -72,6 +73,8 @@ def _definition(node: Node, names: Mapping[Node, str]) -> str:
             return f"scatter({_joined(operands[:2])}, at=[{_joined(operands[2:])}]{combine})"
         case Reduce(reducer=reducer, axes=axes, member=member):
             return f"reduce({operands[0]}, by={reducer}, axes=[{_joined(axes)}]){_member(reducer, member)}"
+        case Sort(order=order, axis=axis, member=member):
+            return f"sort({operands[0]}, {order}={order.count}, axis={axis}){_member(order, member)}"
         case Scan(reducer=reducer, axis=axis, member=member):
             return f"scan({operands[0]}, by={reducer}, axis={axis}){_member(reducer, member)}"
         case _:

@@ -25,6 +25,7 @@ from fx_fuser.ir.tensor.nodes import (
     Reindex,
     Scan,
     Scatter,
+    Sort,
     Where,
     axes_of,
 )
@@ -118,6 +119,8 @@ def _inferred_type(node: Node) -> tuple[torch.dtype, Shape]:
             rebuilt = build.scatter(base, updates, coordinates, reducer)
         case Reduce(reducer=reducer, axes=axes, member=member), (x,):
             rebuilt = build.reduce(reducer, x, axes, member)
+        case Sort(order=order, axis=axis, member=member), (x,):
+            rebuilt = build.sort(x, axis, order.count, order.descending, member)
         case Scan(reducer=reducer, axis=axis, member=member), (x,):
             rebuilt = build.scan(reducer, x, axis, member)
         case _:

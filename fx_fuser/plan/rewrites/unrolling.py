@@ -39,7 +39,7 @@ def unroll_repeats(part: Part) -> Part:
 
 def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
     """The part as pieces without the branches of concats, and without axes that are too short to share."""
-    if part.scanned or part.scatters:
+    if part.scanned or part.sorts or part.scatters:
         return [part]
     if len(part.reduced) == 1 and _suits_one_thread(part, part.reduced[0], facts):
         for axis in [axis for axis in part.axes if axis in part.reduced[0]]:

@@ -18,6 +18,7 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
     random,
     reductions,
     searching,
+    sorting,
     views,
 )
 

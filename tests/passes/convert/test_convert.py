@@ -24,7 +24,7 @@ def traced(fn, *arguments, mode="fake", device_type="cpu"):
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (lambda x: x.sort()[0], "no rule"),
+        (lambda x: x.median(0)[0], "no rule"),
         (lambda x: x.to(torch.uint16), "uint16 is not a supported dtype"),
         (lambda x: x.cfloat().prod(), "no rule for this op on complex numbers"),
         (lambda x: x.to("meta"), "its result is on meta"),
