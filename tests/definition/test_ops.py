@@ -330,3 +330,15 @@ def test_every_op_has_a_case():
     texts.append(repr(define(batch_norm, matrix, *[vector] * 4)))
     texts.append(repr(define(round_trip, vector)))
     assert [name for name in dir(FusionDefinition().ops) if f"fd.ops.{name}(" not in "".join(texts)] == []
+
+
+def test_sorts_that_fit_need_no_library(device, monkeypatch):
+    x = (torch.randn(5, 40, device=device) * 2).round()
+    values, places = x.sort(descending=True, stable=True)
+    with FusionDefinition() as fd:
+        given = fd.define_tensor([-1, 40], contiguity=True, dtype=DataType.Float)
+        for result in (*fd.ops.topk(given, 3), fd.ops.argsort(given, 1, True)):
+            fd.add_output(result)
+    for name in ("topk", "argsort"):
+        monkeypatch.setattr(torch.Tensor, name, None)
+    torch.testing.assert_close(execute(fd, [x]), [values[:, :3], places[:, :3], places])

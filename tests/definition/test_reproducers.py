@@ -27,7 +27,8 @@ def every_kind_of_node(x, index, state):
     picked = torch.where(x > 0, F.gelu(x), weights).index_select(0, index)
     state.add_(x.var(0))
     bits = torch.cat([x, x]).view(torch.int32) // 3
-    return picked.half().T, x.index_add(0, index, picked), x.argmax(1), bits, x.reshape(-1)[::2] * x.size(0)
+    best = x.topk(3)
+    return picked.half().T, x.index_add(0, index, picked), x.argmax(1), bits, x.reshape(-1)[::2] * x.size(0), *best
 
 
 def arguments_for(rows, device):
@@ -105,7 +106,7 @@ def test_a_reproducer_of_format_1_still_runs():
     x, index, state = arguments_for(6, script["device"])
     updated = state.clone()
     outputs = script["fd"].execute([x, index, updated, len(x)])
-    picked, added, best, bits, scaled = every_kind_of_node(x, index, state)
+    picked, added, best, bits, scaled, *_ = every_kind_of_node(x, index, state)
     torch.testing.assert_close([*outputs, updated], [bits, picked.T, added, best, scaled, state])
 
 

@@ -276,14 +276,14 @@ def scan(draft, rng):
 
 
 def sort(draft, rng):
-    """Eager leaves open which of several equal elements a top-k takes, so only a sort's positions are used."""
+    """Eager's top-k takes any of several equal elements, so only a sort's positions and gradient are compared."""
     x = _exact(draft)
     axis, descending = rng.randrange(x.rank), rng.random() < 0.5
     if rng.random() < 0.3:
         x = draft.let(f"{x} - {x}.amax({axis}, keepdim=True)")
     if rng.random() < 0.5:
         count = min(rng.choice((1, 2, 3, 8, 50)), *(shape[axis] for shape in x.shapes))
-        y = draft.let(f"{x}.topk({count}, {axis}, {descending})[0] + 0")  # the sum makes both zeros one
+        y = draft.let(f"{x}.detach().topk({count}, {axis}, {descending})[0] + 0")  # the sum makes both zeros one
     else:
         y = draft.let(f"{x}.sort(dim={axis}, descending={descending}, stable=True)[{rng.randrange(2)}]")
     if rng.random() < 0.4:

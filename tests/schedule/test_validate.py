@@ -32,6 +32,7 @@ PROGRAMS = {
     "centre": lambda x: [build.apply("sub", x, spread(build.reduce(SUM, x, [1]), x, [0]))],
     "both": lambda x: [build.reduce(SUM, x, [1]), build.reduce(SUM, x, [0])],
     "scan": lambda x: [build.scan(SUM, x, 1)],
+    "sort": lambda x: [build.sort(x, 1, 5, descending=True)],
     "middle": lambda x: [build.reduce(SUM, x, [0, 2])],
 }
 
@@ -52,7 +53,7 @@ def schedule_of(part, shape, *tilings, **flags):
 
 @pytest.mark.parametrize("target", [Target(), Target(arch=80, sm_count=2, shared_bytes=48 << 10)])
 @pytest.mark.parametrize("shape", [(17, 19), (4096, 1001), (40, 4096), (20, 50257), (100_000, 24)])
-@pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "middle"])
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in ("middle", "sort")])
 def test_every_proposal_is_valid(name, shape, target):
     part = part_of(name, shape)
     proposed = list(proposals(Problem(part, target, Facts())))
@@ -87,6 +88,9 @@ PEELED = {**WHOLE, "vector": 8, "peel": 0}
         ("rows", {"blocks": 2, "steps": None}, WHOLE, {"prefetch": True}, "to be prefetched"),
         ("both", {}, WHOLE, {}, "a row must fit in one step"),
         ("both", {}, {"threads": 320}, {"cluster": True}, "cannot use a cluster"),
+        ("sort", {}, WARP, {}, "row cannot be split among blocks"),
+        ("sort", {}, {"threads": 320}, {}, "a power of two"),
+        ("sort", {"unroll": 2}, WHOLE, {}, "a thread sorts one row"),
         ("scan", {}, WARP, {}, "cannot be split among blocks"),
         ("scan", {}, {**WHOLE, "vector": 4}, {}, "vectors or threads"),
         ("scan", {"unroll": 2}, WHOLE, {}, "one row at a time"),

@@ -14,11 +14,20 @@ _MAX_CHUNKS = 8
 _MAX_RANKED = 1 << 19  # elements of all rows together, past which a radix sort is faster than `_by_ranking`
 
 
-def first_in_order(x: Value, axis: int, count: Index, descending: bool) -> tuple[Value, Value]:
-    """The first `count` elements of each row in sorted order, and their positions.
+def is_fused(x: Value, axis: int, count: Index) -> bool:
+    """Whether kernels can find the first `count` of each row, and about as fast as the library's radix sort would."""
+    length = x.shape[axis]
+    if isinstance(count, int) and count <= MAX_SELECTED:
+        return True
+    if not isinstance(length, int):
+        return False
+    is_few = not ix.at_most(_MAX_RANKED + 1, ix.product(x.shape))
+    return length <= MAX_SORTED or (length <= _MAX_CHUNKS * MAX_SORTED and is_few)
 
-    It raises `IllFormed` for a sort that is better left to the library.
-    """
+
+def first_in_order(x: Value, axis: int, count: Index, descending: bool) -> tuple[Value, Value]:
+    """The first `count` elements of each row in sorted order, and their positions."""
+    build.require(is_fused(x, axis, count), f"rows of {x.shape[axis]} elements may be too long to be sorted on chip")
     wide, length = x.widen(), x.shape[axis]
     if count == 1 and descending:
         values, places = wide.reduce(ARGMAX, [axis]), wide.reduce(ARGMAX, [axis], "position")
@@ -59,12 +68,9 @@ def _sort(x: Value, axis: int, count: int, descending: bool) -> tuple[Value, Val
 
 def _sort_whole(x: Value, axis: int, descending: bool) -> tuple[Value, Value]:
     length = x.shape[axis]
-    if not isinstance(length, int):
-        raise build.IllFormed("the length of its rows is known only at run time, so they may not fit on chip")
+    assert isinstance(length, int)
     if length <= MAX_SORTED:
         return _sort(x, axis, length, descending)
-    is_small = length <= _MAX_CHUNKS * MAX_SORTED and not ix.at_most(_MAX_RANKED + 1, ix.product(x.shape))
-    build.require(is_small, f"a radix sort is faster for these rows of {length} elements")
     others = [other for other in range(x.rank) if other != axis]
     keys = ordinals(x).permute([*others, axis])
     places = _by_ranking(~keys if descending else keys, length).place(x.rank, [*others, axis])

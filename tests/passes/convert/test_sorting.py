@@ -154,10 +154,18 @@ def test_results_gradients_and_layouts_are_eagers(fn, device):
 def test_top_k_of_rows_whose_length_varies(device):
     watch = Watch()
     compiled = watch.compile(lambda x: (x * 2).topk(10), dynamic=True)
-    for shape in ((3, 40), (5, 300), (2, 5000), (4, 1030), (2, 10), (3, 7001)):
+    for shape in ((3, 40), (5, 300), (2, 5000), (4, 1030), (2, 10), (3, 7001), (2, 300001)):
         x = awkward(shape, spread=30).to(device)
         assert_first_in_order(compiled(x), x * 2, 1, True)
     assert watch.captures == 1 and not watch.unfused
+
+
+def test_many_rows_whose_length_varies_keep_their_best_groups(device):
+    watch = Watch()
+    compiled = watch.compile(lambda x: x.topk(5, largest=False), dynamic=True)
+    for shape in ((130, 4100), (131, 4099), (2, 3000), (3, 6)):
+        x = awkward(shape, spread=30).to(device)
+        assert_first_in_order(compiled(x), x, 1, False)
 
 
 def test_a_k_that_varies(device):
