@@ -2,10 +2,12 @@
 
 import logging
 import os
+import secrets
 
 import pytest
 import torch
 import torch._functorch.config
+from torch._dynamo.utils import counters
 
 from fx_fuser.toolchain import builder, toolkit
 
@@ -42,3 +44,12 @@ def device():
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def empty_graph_cache():
+    """Turn the cache of graphs on, under keys that no other test has. Kernels are still shared."""
+    counters.clear()
+    tag = torch.compiler.config.patch(cache_key_tag=secrets.token_hex())
+    with tag, torch._functorch.config.patch(enable_autograd_cache=True):
+        yield

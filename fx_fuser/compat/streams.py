@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import fx
@@ -20,6 +21,31 @@ def forget_stream(node: fx.Node) -> None:
 
 def numbered_stream(number: int) -> torch.Stream:
     return table.get_external_object_by_index(number)
+
+
+def mended(target: Any) -> Any:
+    """What to call for a node's target. torch's own ops on events refuse a `torch.cuda.Event`."""
+    return {"streams.record_event": _record, "streams.wait_event": _wait}.get(
+        str(target).removesuffix(".default"), target
+    )
+
+
+def _record(event_number: int, stream_number: int) -> None:
+    event, stream = _event_and_stream(event_number, stream_number)
+    event.record(stream)
+
+
+def _wait(event_number: int, stream_number: int) -> None:
+    event, stream = _event_and_stream(event_number, stream_number)
+    event.wait(stream)
+
+
+def _event_and_stream(event_number: int, stream_number: int) -> tuple[Any, torch.Stream]:
+    event, stream = table.get_external_object_by_index(event_number), numbered_stream(stream_number)
+    if isinstance(event, torch.cuda.Event):  # it takes only its own kind of stream
+        identity = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+        stream = torch.cuda.Stream(**identity)
+    return event, stream
 
 
 @contextmanager

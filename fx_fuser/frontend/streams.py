@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from fx_fuser.compat.internals import tree_leaves
-from fx_fuser.compat.streams import forget_stream, numbered_stream, numbers_kept, stream_number
+from fx_fuser.compat.streams import forget_stream, mended, numbered_stream, numbers_kept, stream_number
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -62,6 +62,7 @@ class _Stretch:
         copies = {x: graph.placeholder(x.name) for x in self._inputs}
         for node in (*(x for x in operands if x.op == "get_attr"), *calls):
             copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].target = mended(node.target)
             forget_stream(copies[node])  # Dynamo would hand the mark on to the stretch's own graph
         graph.output(tuple(copies[node] for node in self._outputs))
         module = fx.GraphModule(gm, graph)

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
@@ -32,6 +32,8 @@ from fx_fuser.runtime.arguments import may_overlap
 
 _log = logging.getLogger(__name__)
 
+K = TypeVar("K")
+
 
 @dataclass(frozen=True, slots=True)
 class Runnable:
@@ -55,7 +57,8 @@ def trace(
     """Trace and compile `gm`, or find that done in the cache."""
     use_cache = use_cache and observer is None and aot_cache.is_enabled()
     # Recording needs the ATen graph, which only tracing gives.
-    key = _key(captured_key, gm, examples, settings) if use_cache and not settings.replays else None
+    may_skip_tracing = use_cache and not settings.replays
+    key = _key(partial(captured_key, gm, examples, settings), "before", settings) if may_skip_tracing else None
     steps = _Steps(gm, settings, observer, keyed_after_tracing=use_cache and (not key or key.has_floats))
     with cache.before_tracing(key) if key else nullcontext(False) as is_keyed:
         token = _graphs.set(steps.graphs)
@@ -136,7 +139,7 @@ class _Steps:
         return aot_cache.SavableGraph(run, partial(cache.to_bytes, (graph, writes)), _load)
 
     def _cached_or_compiled(self, gm: fx.GraphModule, context: Context) -> tuple[CompiledGraph, FusedGraph | None]:
-        key = _key(traced_key, gm, context) if self._is_keyed else None
+        key = _key(partial(traced_key, gm, context), "after", self._settings) if self._is_keyed else None
         if key and (saved := cache.load(key)):
             saved.load_kernels()
             return saved, None
@@ -159,12 +162,17 @@ def _load(saved: bytes) -> Boxed:
     return run
 
 
-def _key(make: Callable[..., Any], *arguments: Any) -> Any:
+def _key(make: Callable[[], K], when: str, settings: Settings) -> K | None:
+    """A key, or None. A failure to make one costs only the cache."""
     try:
-        return make(*arguments)
+        return make()
     except NoKey as reason:
-        _log.info("a graph has no %s, because %s", make.__name__.replace("_", " "), reason)
-        return None
+        _log.info("a graph has no key %s tracing, because %s", when, reason)
+    except Exception as error:
+        if settings.strict:
+            raise
+        _log.warning("fx_fuser does not cache a graph, after %s: %s", type(error).__name__, error)
+    return None
 
 
 def _has_expanded_output(gm: fx.GraphModule) -> bool:

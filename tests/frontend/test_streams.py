@@ -1,6 +1,7 @@
 """Work that a compiled function puts on another stream stays there, in eager's order."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.fx.traceback import annotate
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from fx_fuser.compat.streams import table
 from fx_fuser.compile.segment import CompiledSegment
 from fx_fuser.frontend import streams
 from tests.support.watching import Watch, needs_gpu
@@ -46,6 +48,21 @@ def test_each_stretch_is_fused_and_runs_under_its_stream(device, monkeypatch):
     got, want = watch.compile(fn, fullgraph=True)(x, w), fn(x, w)
     assert log == [None, 7, 7, None]
     assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in (got, want)))
+
+
+def test_records_and_waits_keep_their_place_among_the_writes(device, monkeypatch):
+    x, seen = torch.zeros(4, device=device), []
+    event = SimpleNamespace(record=lambda stream: seen.append(x[0].item()), wait=lambda stream: x.add_(10))
+    monkeypatch.setattr(table, "get_external_object_by_index", lambda number: event)
+
+    def fn(x):
+        x.add_(1)
+        torch.ops.streams.record_event(0, 1)
+        torch.ops.streams.wait_event(0, 1)
+        return x.mul_(2) + 1
+
+    assert torch.compile(fn, backend="fx_fuser", fullgraph=True)(x).tolist() == [23] * 4
+    assert seen == [1]
 
 
 @needs_gpu

@@ -1,13 +1,17 @@
 """Whole models against eager: training steps, decoding and generation."""
 
 import copy
+import logging
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn
+from torch._dynamo.utils import counters
 
+from fx_fuser.frontend import tracing
+from fx_fuser.frontend.compiled import compile_graph
 from fx_fuser.ir.loop.part import extent
 from tests.integration import models
 from tests.support.watching import assert_close, needs_gpu
@@ -46,17 +50,47 @@ def assert_same_gradients(model, reference):
             assert error <= 1e-4 * float(want.grad.abs().max()) + floor, name
 
 
-@pytest.mark.parametrize("build", FALLBACKS, ids=lambda build: build.__name__)
-def test_outputs_gradients_and_buffers_match_eager(build, device, watch):
-    reference, inputs = build()
+def assert_cold_and_warm_match_eager(reference, inputs, device):
+    """Through the plain backend, with its cache on. The second start must find every graph before tracing it."""
     reference.to(device)
     inputs = {name: value.to(device) for name, value in inputs.items()}
-    model = copy.deepcopy(reference)
+    starts = [copy.deepcopy(reference) for _ in ("cold", "warm")]
+    expected = step(reference, inputs)
+    for model in starts:
+        torch.compiler.reset()
+        counters.clear()
+        assert_close(step(torch.compile(model, backend="fx_fuser"), inputs), expected)
+        assert_same_gradients(model, reference)
+        assert_close(list(model.buffers()), list(reference.buffers()))
+    assert counters["aot_autograd"]["autograd_cache_hit"] == counters["aot_autograd"]["total"] > 0
 
-    assert_close(step(watch.compile(model), inputs), step(reference, inputs))
-    assert_same_gradients(model, reference)
-    assert_close(list(model.buffers()), list(reference.buffers()))
-    watch.assert_fused(FALLBACKS[build])
+
+@pytest.fixture
+def noted(watch, monkeypatch, empty_graph_cache, caplog):
+    """A `Watch` that is told what the plain backend compiles. No call may be left to ATen as a whole."""
+
+    def compile_and_note(*arguments):
+        compilation = compile_graph(*arguments)
+        watch.graphs.append(compilation.fused)
+        return compilation
+
+    monkeypatch.setattr(tracing, "compile_graph", compile_and_note)
+    with caplog.at_level(logging.INFO, "fx_fuser"):
+        yield watch
+    assert not [record.message for record in caplog.get_records("call") if "runs on ATen" in record.message]
+
+
+@pytest.mark.parametrize("build", FALLBACKS, ids=lambda build: build.__name__)
+def test_outputs_gradients_and_buffers_match_eager(build, device, noted):
+    assert_cold_and_warm_match_eager(*build(), device)
+    noted.assert_fused(FALLBACKS[build])
+
+
+def test_a_checkpointed_model_starts_warm(device, noted):
+    model, inputs = models.llama()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_cold_and_warm_match_eager(model, inputs, device)
+    assert noted.launches
 
 
 @pytest.mark.parametrize("mode", ["default", "deterministic"])

@@ -35,6 +35,24 @@ def test_only_graphs_that_leave_nothing_to_the_host_are_recorded(function, secon
     assert found is None if reason is None else reason in found
 
 
+@torch.library.custom_op("fx_fuser_tests::count_on_host", mutates_args=["x"], tags=[torch.Tag.cudagraph_unsafe])
+def count_on_host(x: torch.Tensor) -> None:
+    x.add_(int(x.max()))
+
+
+def test_an_unsafe_op_is_seen_through_the_wrapper_that_makes_it_functional(device, monkeypatch):
+    reasons, refuse = set(), cuda_graphs.refusal
+    monkeypatch.setattr(cuda_graphs, "refusal", lambda *given: reasons.add(found := refuse(*given)) or found)
+
+    def fn(x):
+        count_on_host(x)
+        return x * 2
+
+    compiled, x = recorded(fn), torch.ones(4, device=device)
+    assert [compiled(x)[0].item() for _ in range(STEPS)] == [4, 8, 16, 32, 64]
+    assert reasons == {"fx_fuser_tests.count_on_host.default is tagged cudagraph_unsafe"}
+
+
 @pytest.fixture
 def replays(monkeypatch):
     seen, replay = [], torch.cuda.CUDAGraph.replay
