@@ -14,6 +14,7 @@ from tests.opinfo import judge
 from tests.opinfo.exclusions import NOT_COMPARED, NOT_RUN
 from tests.opinfo.outcome import Outcome
 from tests.opinfo.samples import ENTRIES, draw, summary
+from tests.opinfo.ties import earlier_first
 from tests.support.watching import Watch, tensors
 
 
@@ -26,7 +27,8 @@ def check(name, settings):
     for sample in draw(entry, device, settings):
         before = _generator_state(device)
         try:
-            values = _run(_caller(entry), [sample])[0]
+            with earlier_first(entry):
+                values = _run(_caller(entry), [sample])[0]
         except Exception:
             outcome.refused_by_eager += 1
             continue
