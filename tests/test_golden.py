@@ -41,6 +41,7 @@ CASES = {
     "scan": (programs.running_total, tensor(4096, 4096, **WIDE)),
     "sort_router": (programs.router, tensor(16384, 128, **WIDE)),
     "sort_chunks": (programs.likeliest, tensor(1, 32000, **WIDE)),
+    "reduction_before_sorts": (programs.likeliest, tensor(64, 150000)),
     "sort_integers": (programs.in_order, tensor(512, 4096, **IDS)),
 }
 

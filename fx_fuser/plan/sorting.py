@@ -26,7 +26,8 @@ from fx_fuser.ir.tensor.value import Value, gather, positions
 from fx_fuser.plan.domain import Axes
 from fx_fuser.plan.inline import Home, Inliner
 
-_FEW_ELEMENTS = 1 << 19  # in all rows together; sorting this many takes about as long as one more launch
+# Of all rows together. Sorting so many takes as long as the launches that groups add to chunks, or to a single sort.
+_FEW_FOR_CHUNKS, _FEW_FOR_ONE_SORT = 1 << 18, 1 << 21
 _SHORT_ROW = 1024
 _LEAST_CHUNK = 256
 _LEAST_GROUP = 8  # a memory sector of float32
@@ -49,11 +50,12 @@ class Stages:
         *rows, length = x.shape
         count, bound = self.order.count, self.facts.ceiling(length) or self.facts.hint(length)
         dtype = torch.int32 if self.facts.at_most(length, _NARROW_POSITIONS) else torch.int64
-        few = self.facts.hint(ix.product(rows)) * bound <= _FEW_ELEMENTS
-        if count > MAX_SELECTED or bound <= (MAX_SORTED if few else max(_SHORT_ROW, 4 * _LEAST_GROUP * count)):
+        elements = self.facts.hint(ix.product(rows)) * bound
+        longest = MAX_SORTED if elements <= _FEW_FOR_ONE_SORT else max(_SHORT_ROW, 4 * _LEAST_GROUP * count)
+        if count > MAX_SELECTED or bound <= longest:
             return x, positions(x.shape, len(rows)).to(dtype)
         chunk = max(_LEAST_CHUNK, 1 << isqrt(bound * count).bit_length() - 1)
-        if few and -(-bound // chunk) * count <= MAX_SORTED:
+        if elements <= _FEW_FOR_CHUNKS and -(-bound // chunk) * count <= MAX_SORTED:
             return self._from_chunks(x, chunk, dtype)
         width = max(_LEAST_GROUP, 1 << isqrt(bound // count).bit_length())
         return self._from_groups(x, min(width, MAX_SORTED // MAX_SELECTED), dtype)

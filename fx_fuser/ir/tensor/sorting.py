@@ -10,8 +10,9 @@ from fx_fuser.ir.reducers import ARGMAX, MAX_SELECTED, MAX_SORTED, SUM
 from fx_fuser.ir.tensor import build
 from fx_fuser.ir.tensor.value import Number, Value, gather, lift, positions, scatter, where
 
-_MAX_CHUNKS = 8
-_MAX_RANKED = 1 << 19  # elements of all rows together, past which a radix sort is faster than `_by_ranking`
+_LONGEST_RANKED = 1 << 15
+_MAX_RANKED = 1 << 18  # elements of all rows together; at twice this, a radix sort is as fast as `_by_ranking`
+_FEW_RANKED = 1 << 16  # so few leave SMs idle, which more and shorter chunks put to work
 
 
 def is_fused(x: Value, axis: int, count: Index) -> bool:
@@ -21,13 +22,14 @@ def is_fused(x: Value, axis: int, count: Index) -> bool:
         return True
     if not isinstance(length, int):
         return False
-    is_few = not ix.at_most(_MAX_RANKED + 1, ix.product(x.shape))
-    return length <= MAX_SORTED or (length <= _MAX_CHUNKS * MAX_SORTED and is_few)
+    return length <= MAX_SORTED or (length <= _LONGEST_RANKED and ix.at_most(ix.product(x.shape), _MAX_RANKED))
 
 
 def first_in_order(x: Value, axis: int, count: Index, descending: bool) -> tuple[Value, Value]:
     """The first `count` elements of each row in sorted order, and their positions."""
-    build.require(is_fused(x, axis, count), f"rows of {x.shape[axis]} elements may be too long to be sorted on chip")
+    build.require(
+        is_fused(x, axis, count), f"rows of {x.shape[axis]} elements may be too long, or too many, for a fused sort"
+    )
     wide, length = x.widen(), x.shape[axis]
     if count == 1 and descending:
         values, places = wide.reduce(ARGMAX, [axis]), wide.reduce(ARGMAX, [axis], "position")
@@ -85,7 +87,8 @@ def _by_ranking(keys: Value, length: int) -> Value:
     it. With chunks [1, 4, 7] and [2, 4, 9], the second 4 has 2 before it in the first and 1 in its own, so rank 3.
     """
     *rows, _ = keys.shape
-    width = min(MAX_SORTED, 1 << ((length - 1) // (2 * _MAX_CHUNKS)).bit_length())
+    most_chunks = 32 if ix.at_most(ix.product(keys.shape), _FEW_RANKED) else 16
+    width = 1 << ((length - 1) // most_chunks).bit_length()
     number, chunk_axis = ix.ceil_div(length, width), len(rows)
     chunks, places = _sort(in_pieces(keys, number, width, False), chunk_axis + 1, width, False)
 

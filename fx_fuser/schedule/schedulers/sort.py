@@ -32,6 +32,9 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     # Merging costs more than sorting in registers, so many rows want few threads each. A few rows want the least wait.
     crowded = problem.may_reach(kept, problem.target.resident_threads // length)
     shares = (8, 16, 4, 2) if crowded else (4, 2, 8, 16)
+    is_light = not is_across and all(operand.dtype.itemsize <= 4 for operand in level.sort.operands)
+    if is_light and problem.may_reach(kept, 4 * problem.target.resident_threads // length):
+        shares = (16, 8, 4, 2)
     for threads in dict.fromkeys(min(_LARGEST_TEAM, power_of_two_at_least(-(-length // share))) for share in shares):
         share = -(-length // threads)
         vector = min(widest.vector, power_of_two_at_least(share))

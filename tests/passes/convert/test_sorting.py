@@ -58,6 +58,7 @@ def test_every_dtype_in_both_directions(device):
         ((2, 4096), 1, torch.float64, False),
         ((1500, 3), 0, torch.int32, True),
         ((8192,), 0, torch.int64, False),
+        ((14, 5000), 1, torch.float32, False),
         ((4100, 2), 0, torch.bfloat16, True),
     ],
     ids=str,
@@ -78,7 +79,7 @@ def test_a_sort_is_stable_along_any_axis(shape, dim, dtype, descending, device):
         ((2, 9001), 50, 1, torch.float32, False, 2),
         ((5000, 2), 3, 0, torch.int8, True, 2),
         ((1, 150001), 64, 1, torch.float32, False, 3),
-        ((130, 4100), 7, 1, torch.float16, True, 3),
+        ((70, 4100), 7, 1, torch.float16, True, 3),
     ],
     ids=str,
 )
