@@ -36,7 +36,12 @@ def is_library_call(target: object) -> bool:
     name = target.overloadpacket.__name__
     if target.namespace == "aten":
         return name in _LIBRARY_NAMES or name in _SORTS or any(family in name for family in _LIBRARY_FAMILIES)
-    return target.namespace in _COLLECTIVE_NAMESPACES
+    return is_collective(target)
+
+
+def is_collective(target: object) -> bool:
+    """Whether the op starts a collective, or waits for one."""
+    return isinstance(target, OpOverload) and target.namespace in _COLLECTIVE_NAMESPACES
 
 
 def rewrite_library_calls(graph: fx.Graph, device_type: str) -> None:

@@ -18,6 +18,7 @@ from fx_fuser.compat.internals import OpOverload
 from fx_fuser.ir.traversal import postorder
 from fx_fuser.passes.convert.sizes import hint
 from fx_fuser.passes.graph.aliases import COPY, aliases, base_of, is_alias, is_unpacking, readers, written_by
+from fx_fuser.passes.partition.collectives import overlapped_results, starts_collective
 
 aten = torch.ops.aten
 
@@ -97,7 +98,8 @@ class _Partitioner:
             else:
                 self.ready[node] = self.place[node] if node.op == "call_function" else -1
                 calls += node.op == "call_function" and not is_unpacking(node)
-                last_write = self.place[node] if node in self.waits_for else last_write
+                if node in self.waits_for or starts_collective(node):  # later work must not come before either
+                    last_write = self.place[node]
             self.clock[node] = calls
 
     def steps(self) -> Iterator[fx.Node | Segment]:
@@ -115,6 +117,7 @@ class _Partitioner:
                 upcoming = next(results, None)
             wanted = [base for other in self._needs(node) if (base := self._unmade_base(other))]
             wanted += self._relief(node)
+            wanted += [x for x in overlapped_results(node) if x in self.fusible and x not in self.computed]
             if wanted or node.op == "output":
                 due = [result for result in due if result not in self.available]
                 yield from self._segments([*wanted, *self._riders(due, wanted, node)])

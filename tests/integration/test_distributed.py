@@ -5,8 +5,10 @@ from tests.support.watching import run_python
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_train_like_one_eager_process(strategy, device, tmp_path, monkeypatch):
+def test_two_ranks_train_like_one_eager_process(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    result = run_python("-m", "tests.integration.two_ranks", strategy, device, tmp_path / "rendezvous")
+    strategies = ["ddp", "fsdp"] + ["tensor_parallel"] * (
+        device == "cpu"
+    )  # over gloo, its collectives are for CPU tensors
+    result = run_python("-m", "tests.integration.two_ranks", 2, device, tmp_path / "rendezvous", *strategies)
     assert result.returncode == 0, result.stderr
