@@ -24,7 +24,7 @@ from fx_fuser.passes.joint.known_counts import bound_bincounts
 from fx_fuser.passes.joint.library import rewrite_library_calls
 from fx_fuser.passes.joint.random import bypass_dispatcher, split_random_ops
 from fx_fuser.passes.joint.smaller_saves import offer_smaller_saves
-from fx_fuser.passes.partition.mutations import hoist_writes
+from fx_fuser.passes.partition.mutations import write_in_place
 
 Role = Literal["inference", "forward", "backward"]
 
@@ -76,7 +76,7 @@ TRACED = (
 JOINT = (Pass(lambda graph, _: offer_smaller_saves(graph)),)
 
 # On an inference, forward or backward graph, just before it is cut into segments.
-FUNCTIONAL = (Pass(lambda graph, _: hoist_writes(graph)),)
+FUNCTIONAL = (Pass(lambda graph, context: write_in_place(graph, context.role)),)
 
 # On the graph that runs, in which each segment is one call. First come those that keep it right, then the faster ways.
 HOST = (

@@ -28,7 +28,7 @@ from fx_fuser.compile.failures import report_failure
 from fx_fuser.frontend.captured import refusal
 from fx_fuser.frontend.tracing import Runnable, trace
 from fx_fuser.options import Options, Settings, parse_options
-from fx_fuser.passes.graph.aliases import written_by
+from fx_fuser.passes.graph.aliases import written_places
 from fx_fuser.runtime.arguments import ArgumentError, is_lazy
 from fx_fuser.runtime.checks import Unserved, WrittenInputs
 from fx_fuser.target import VECTOR_BYTES
@@ -273,8 +273,7 @@ def _assemble(
     assert fused
     nodes = [step for step in fused.steps if isinstance(step, fx.Node)]
     source = nodes[-1].graph
-    written = {target for node in source.nodes for target in written_by(node)}
-    mutated = [place for place, node in enumerate(source.find_nodes(op="placeholder")) if node in written]
+    mutated = sorted(written_places(source))
     computed = [result for result in results if isinstance(result, _Result)]
     placeholders = fused.graph.find_nodes(op="placeholder")
     # AOTAutograd changes the graph's signature where it has work of its own to do around the call.

@@ -23,6 +23,7 @@ from fx_fuser.frontend.observer import Observer
 from fx_fuser.options import Settings
 from fx_fuser.passes import pipeline
 from fx_fuser.passes.decompose import decompositions
+from fx_fuser.passes.graph.aliases import written_places
 from fx_fuser.passes.host.device_ints import move_counters
 from fx_fuser.passes.host.emit import Boxed
 from fx_fuser.passes.joint.recompute import split_joint_graph
@@ -131,7 +132,7 @@ class _Steps:
                 cache.store(key, unsaved)
         run = self._observer.load(graph.listing, role, fused) if self._observer and fused else graph.listing.load()
         if self._recorder:
-            run = self._recorder.wrap(run, gm, role)
+            run = self._recorder.wrap(run, gm, role, written_places(gm.graph))
         if counters:
             run = partial(counters, run)
         run = graph.checked(run, self._observer.ran_on_aten if self._observer else None)

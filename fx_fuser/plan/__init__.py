@@ -15,6 +15,7 @@ from fx_fuser.plan.domain import Axes, simplify
 from fx_fuser.plan.inplace import without_idle_stores, write_in_place
 from fx_fuser.plan.merge import Objection, merge
 from fx_fuser.plan.rewrites.one_hot import sum_one_hot
+from fx_fuser.plan.rewrites.scatter_chains import share_buffers
 from fx_fuser.plan.rewrites.unrolling import refine, unroll_repeats
 from fx_fuser.plan.seed import Seed
 
@@ -44,7 +45,9 @@ def plan(fusion: Fusion, facts: Facts, objection: Objection, misaligned: Collect
     seed = Seed(fusion, misaligned, axes, facts)
     flow = Dataflow(simplify(unroll_repeats(simplify(sum_one_hot(part), axes)), axes) for part in seed.parts)
     write_backs = [simplify(copy, axes) for copy in seed.write_backs]
-    cuts = merge(flow, {copy.reads[0] for copy in write_backs}, objection, axes)
+    kept = {copy.reads[0] for copy in write_backs}
+    share_buffers(flow, [(source, target) for source, target in seed.scatter_copies if source not in kept])
+    cuts = merge(flow, kept, objection, axes)
     write_in_place(flow, write_backs)
 
     def refined(part: Part) -> list[Part]:

@@ -16,7 +16,7 @@ def write_in_place(flow: Dataflow, write_backs: Sequence[Part]) -> None:
         writers = set(flow.writers[temporary])
         if _is_safe(flow, readers, writers, temporary, target):
             for slot in writers | flow.readers[temporary]:
-                flow.put(slot, _retarget(flow.parts[slot], temporary, target))
+                flow.put(slot, retarget(flow.parts[slot], temporary, target))
         else:
             writers = {flow.add(copy)}
         for reader in readers:
@@ -56,7 +56,7 @@ def _reads_only_its_own(part: Part, temporary: Buffer, target: Buffer) -> bool:
     return old.isdisjoint(sc.reachable(shared))
 
 
-def _retarget(part: Part, temporary: Buffer, target: Buffer) -> Part:
+def retarget(part: Part, temporary: Buffer, target: Buffer) -> Part:
     class Retarget(sc.Rewriter):
         def rebuild(self, scalar: Scalar, operands: Sequence[Scalar]) -> Scalar:
             match new := super().rebuild(scalar, operands):

@@ -32,6 +32,7 @@ class Seed:
     def __init__(self, fusion: Fusion, misaligned: Collection[int], axes: Axes, facts: Facts) -> None:
         self.parts: list[Part] = []
         self.write_backs: list[Part] = []
+        self.scatter_copies: list[tuple[Buffer, Buffer]] = []  # from one scatter's temporary to the next one's buffer
         self._axes, self._facts, self._temporaries = axes, facts, count()
         self._homes: dict[Node, Home] = {}
         for given in fusion.inputs:
@@ -42,6 +43,11 @@ class Seed:
         targets: dict[Node, list[Home]] = {}
         for number, output in enumerate(fusion.outputs):
             targets.setdefault(output.value, []).append(self._home_of(number, output))
+        self._scatter_strides = {node: homes[0].strides for node, homes in targets.items()}
+        for node in reversed(fusion.nodes):  # a run of scatters is laid out like its last, to share that one's buffer
+            if isinstance(node, nodes.Scatter):
+                strides = self._scatter_strides.setdefault(node, contiguous_strides(node.shape))
+                self._scatter_strides.setdefault(node.operands[0], strides)
         stored, self._first_stages = stored_nodes(fusion, facts), first_stages(fusion, facts)
         for node in fusion.nodes:
             homes = targets.get(node, [])
@@ -73,7 +79,7 @@ class Seed:
     def _compute(self, node: Node, home: Home | None) -> Home:
         """Add the parts that store a node, in `home` or else in a new temporary, and return where it lies."""
         if isinstance(node, nodes.Scatter):
-            return self._scatter(node, home or self._temporary(node, contiguous_strides(node.shape)))
+            return self._scatter(node, home or self._temporary(node, self._scatter_strides[node]))
         if isinstance(node, nodes.Concat) and len(node.operands) > WIDE_CONCAT:
             return self._pieces(node, home or self._temporary(node, contiguous_strides(node.shape)))
         inliner = Inliner(self._homes)
@@ -165,6 +171,8 @@ class Seed:
         """Store a scatter with two parts: a copy of the base, and then the updates over it."""
         base, updates, *coordinates = node.operands
         self._copy(base, home)
+        if isinstance(base, nodes.Scatter) and (old := self._homes[base]).buffer.role == "tmp":
+            self.scatter_copies += [(old.buffer, home.buffer)] if old.strides == home.strides else []
         if 0 not in updates.shape:
             inliner = Inliner(self._homes)
             inliner.computed[node] = None

@@ -23,6 +23,7 @@ from fx_fuser.ir.tensor.nodes import (
     Scatter,
     Sort,
 )
+from fx_fuser.ir.traversal import postorder
 
 SMALL_REDUCTION = 16  # up to this many elements are reduced in straight-line code
 WIDE_CONCAT = 8  # past this many pieces, each piece is written on its own
@@ -65,6 +66,7 @@ def stored_nodes(fusion: Fusion, facts: Facts) -> set[Node]:
     """The nodes whose consumers load them."""
     stored = {output.value for output in fusion.outputs if not _is_free(output.value)}
     stored |= {node for node in fusion.nodes if _needs_own_loop(node)}
+    stored |= _read_before_scatters(fusion, facts)
     cones = _measure_cones(fusion, stored)
     uses: dict[Node, set[_Use]] = defaultdict(set)
     for output in fusion.outputs:
@@ -98,6 +100,18 @@ def first_stages(fusion: Fusion, facts: Facts) -> dict[Node, tuple[int, ...]]:
             if set(axes) < set(node.axes) and any(shape[axis] != 1 for axis in node.axes if axis not in axes):
                 stages.setdefault(node, axes)
     return stages
+
+
+def _read_before_scatters(fusion: Fusion, facts: Facts) -> set[Node]:
+    """The updates and coordinates that read what their scatter could overwrite in place, as in `x[i] += 1`."""
+    written = {output.into for output in fusion.outputs}
+    found: set[Node] = set()
+    for node in fusion.nodes:
+        base, *operands = node.operands or (node,)
+        if isinstance(node, Scatter) and (base in written or isinstance(base, Scatter)):
+            small = (x for x in operands if 2 * _count(x, facts) <= _count(base, facts))
+            found.update(x for x in small if base in postorder([x], lambda y: () if _needs_own_loop(y) else y.operands))
+    return found
 
 
 def _is_free(node: Node) -> bool:

@@ -40,7 +40,8 @@ def refusal(gm: fx.GraphModule, device_type: str = "cuda") -> str | None:
         ops = [op for op in (node.target, *node.args) if isinstance(op, OpOverload)]  # `auto_functionalized` wraps one
         if unsafe := [op for op in ops if torch.Tag.cudagraph_unsafe in op.tags]:  # type: ignore[attr-defined]
             return f"{unsafe[0]} is tagged cudagraph_unsafe"
-        has_effects = is_mutating(node.target) or node.target is aten._linalg_check_errors.default
+        is_aten_write = is_mutating(node.target) and node.target.namespace == "aten"  # a custom op is recorded
+        has_effects = is_aten_write or node.target is aten._linalg_check_errors.default
         if has_effects and node.target not in _WRITES:
             return f"{node.name} does work on the host"
         if isinstance(node.meta.get("val"), torch.SymFloat) and node.op == "placeholder":
@@ -59,13 +60,16 @@ class Recorder:
         self._device_index: int | None = None
         self._is_replaying = False
 
-    def wrap(self, run: Boxed, gm: fx.GraphModule, role: str) -> Boxed:
-        """`run` computes the ATen graph `gm`, whose role is "inference", "forward" or "backward"."""
+    def wrap(self, run: Boxed, gm: fx.GraphModule, role: str, mutated: set[int]) -> Boxed:
+        """`run` computes the ATen graph `gm`, whose role is "inference", "forward" or "backward".
+
+        `mutated` has the places of the inputs that it writes.
+        """
         if reason := refusal(gm):
             _log.warning("fx_fuser runs one %s graph without CUDA graphs, because %s", role, reason)
             return partial(self._run_backward, run, None) if role == "backward" else run
         device_index = next(device.index for device in _devices(gm.graph.nodes) if device.type == "cuda")
-        replay = _Replay(run, gm, role, device_index)
+        replay = _Replay(run, gm, role, device_index, mutated)
         if role == "backward":
             return partial(self._run_backward, run, replay)
         self._device_index = device_index
@@ -106,10 +110,7 @@ class Recurrence:
 
 
 class _Replay:
-    def __init__(self, run: Boxed, gm: fx.GraphModule, role: str, device_index: int) -> None:
-        placeholders = gm.graph.find_nodes(op="placeholder")
-        written = set(tree_leaves([node.args[0] for node in gm.graph.nodes if is_mutating(node.target)]))
-        mutated = {place for place, node in enumerate(placeholders) if node in written}
+    def __init__(self, run: Boxed, gm: fx.GraphModule, role: str, device_index: int, mutated: set[int]) -> None:
         static = trees.static_inputs(gm, role)
         self._run = run
         self._unmarked = sorted(mutated - static)

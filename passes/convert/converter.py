@@ -19,6 +19,7 @@ from fx_fuser.passes.convert.translator import Conversion, Translator, fixed_off
 
 NO_RULE = "there is no rule for this op"
 REFUSAL = "fx_fuser_refusal"  # in a node's meta: why an earlier pass, which would have replaced it, left it to ATen
+TAKES_OVER = "fx_fuser_takes_over"  # in the meta of a `copy_`: nothing after it uses its target, but through it
 
 # Ops that have no rule because the forms that fuse are taken apart earlier. This is why any other form stays.
 _OTHER_FORMS: dict[object, str] = {
@@ -133,7 +134,8 @@ def _check_storage(node: fx.Node) -> None:
         repeats = (size != 1 and stride == 0 for size, stride in _layout(tensor))
         require(not any(repeats) or 0 in map(expression, tensor.shape), "elements of its result share memory")
     if node.target is aten.copy_.default:
-        require(node.all_input_nodes[0].op == "placeholder", "it writes into a tensor that is not a graph input")
+        is_known = node.all_input_nodes[0].op == "placeholder" or TAKES_OVER in node.meta
+        require(is_known, "it writes into a tensor that is not a graph input")
     elif any(user.target in _READS_STORAGE for user in node.users):
         require(fixed_offset(node) == 0, "as_strided depends on the storage offset of its result")
 

@@ -11,6 +11,7 @@ from fx_fuser.passes.convert import is_view
 from fx_fuser.passes.graph.schemas import named_arguments
 
 COPY = torch.ops.aten.copy_.default
+WRITES = "fx_fuser_writes"  # in the meta of a Triton kernel's launch, which has no schema: the arguments that it writes
 
 
 def is_alias(node: fx.Node) -> bool:
@@ -35,6 +36,8 @@ def base_of(node: fx.Node) -> fx.Node:
 
 def written_by(node: fx.Node) -> list[fx.Node]:
     """The tensors that a node changes in place."""
+    if WRITES in node.meta:
+        return [base_of(node.kwargs["kwargs"][name]) for name in node.meta[WRITES]]  # type: ignore[arg-type,call-overload,index]
     if not isinstance(node.target, OpOverload) or not is_mutating(node.target):
         return []
     given = named_arguments(node)
@@ -43,6 +46,12 @@ def written_by(node: fx.Node) -> list[fx.Node]:
         if argument.alias_info is not None and argument.alias_info.is_write:
             fx.map_arg(given[argument.name], lambda operand: written.append(base_of(operand)))
     return written
+
+
+def written_places(graph: fx.Graph) -> set[int]:
+    """The positions of the inputs that a graph changes in place."""
+    written = {target for node in graph.nodes for target in written_by(node)}
+    return {place for place, node in enumerate(graph.find_nodes(op="placeholder")) if node in written}
 
 
 def is_unpacking(node: fx.Node) -> bool:

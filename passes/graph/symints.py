@@ -38,6 +38,11 @@ class SizeSpeller:
         if isinstance(size := node.meta.get("val"), torch.SymInt):
             self._nodes.setdefault(expression(size), node)
 
+    def notice_symbol(self, node: fx.Node) -> None:
+        """Notice it only if no arithmetic could give its size. To measure a tensor would force it into memory."""
+        if isinstance(size := node.meta.get("val"), torch.SymInt) and size.node.expr.is_Symbol:
+            self.notice(node)
+
     def can_spell(self, size: Any) -> bool:
         if isinstance(size, int) or size.is_Integer or size in self._nodes:
             return True

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fx_fuser.passes.convert.sizes import expression
-from fx_fuser.passes.graph.aliases import is_unpacking
+from fx_fuser.passes.graph.aliases import is_unpacking, written_by
 from fx_fuser.passes.graph.foreign import called_op, is_foreign
 from fx_fuser.passes.graph.symints import SizeSpeller
 from fx_fuser.runtime.arguments import is_lazy
@@ -26,9 +26,10 @@ def check_foreign_results(graph: fx.Graph) -> None:
         return
     sizes, checked = SizeSpeller(graph), dict[fx.Node, fx.Node]()
     _measure_inputs(graph)
+    written = {target for node in graph.nodes for target in written_by(node)}  # all must see the same tensor
     for node in list(graph.nodes):
-        if _relies_on_operands(node):
-            for result in [operand for operand in node.all_input_nodes if operand in makers]:
+        for result in [operand for operand in node.all_input_nodes if operand in makers]:
+            if _relies_on_operands(node) or result in written:
                 if result not in checked:
                     with graph.inserting_before(node):
                         checked[result] = _check(result, makers[result], sizes)

@@ -82,9 +82,11 @@ class _Partitioner:
             for target in written_by(node):
                 earlier = [reader for reader in readers(target) if self.place[reader] < self.place[node]]
                 self.waits_for.setdefault(node, []).extend(earlier)
-                if any(is_alias(alias) and alias not in self.fusible for alias in aliases(target)):
+                on_aten = (alias for alias in aliases(target) if is_alias(alias) and alias not in self.fusible)
+                if any(not self.fusible.isdisjoint(readers(alias)) for alias in on_aten):
                     self.fusible.discard(node)  # a kernel would get the tensor twice, and not know it
         self.volatile = {reader for earlier in self.waits_for.values() for reader in earlier}
+        self.volatile.update(target for node in self.waits_for for target in written_by(node))
 
         self.deferred: set[fx.Node] = set()  # arithmetic on sizes
         self.ready: dict[fx.Node, int] = {}  # the place of the last call to ATen that a node must follow
@@ -216,7 +218,8 @@ class _Partitioner:
             ops = 0
             for node in self._cone(wanted):
                 ops += not (is_alias(node) or is_unpacking(node) or node.target is COPY)
-                if ops > _MAX_OPS * len(chunks):
+                overwrites_own = node.target is COPY and node.args[0] in chunks[-1]  # that must be in memory first
+                if ops > _MAX_OPS * len(chunks) or overwrites_own:
                     chunks.append([])
                 chunks[-1].append(node)
             for chunk in chunks:

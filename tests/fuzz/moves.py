@@ -336,7 +336,8 @@ def scatter(draft, rng):
     draft.let(_scatter(draft, rng, draft.let(f"torch.zeros_like({x})") if rng.random() < 0.3 else x, ""))
 
 
-def mutate(draft, rng):
+def _target(draft, rng):
+    """A tensor to write to: more often an input than not, and often through views."""
     if draft.differentiates:
         raise ValueError("autograd needs the old values")
     x = draft.pick(lambda value: value.writable and (value.name[0] == "x" or rng.random() < 0.3))
@@ -347,6 +348,11 @@ def mutate(draft, rng):
         x = _view(draft, rng, x)
     if not x.writable:
         raise ValueError("its elements overlap")
+    return x
+
+
+def mutate(draft, rng):
+    x = _target(draft, rng)
     if rng.random() < 0.2:
         draft.do(_scatter(draft, rng, x, "_"))
         return
@@ -355,6 +361,35 @@ def mutate(draft, rng):
     source = rng.choice(own) if rng.random() < 0.25 else f"{y}.clone()" if y.shares_memory(x) else y
     forms = (f"{x}.add_({source})", f"{x}.mul_({source})", f"{x}.copy_({source})", f"{x}.copy_({source})")
     draft.do(rng.choice((*forms, f"{x}.add_(1)", f"{x}.fill_(1)")))
+
+
+def write_pieces(draft, rng):
+    """Several writes to parts of one tensor, between which kernels and calls to ATen read it."""
+    x = _target(draft, rng)
+    axis, count = rng.randrange(x.rank), rng.choice((2, 3, 4, 20))
+    skipped = ":, " * axis
+    for step in range(count):
+        if count > 4:
+            new, old = (f"{x}[{skipped}{n} % {x}.shape[{axis}]]" for n in (step + 1, step * rng.randrange(2)))
+            draft.do(f"{new}.copy_({rng.choice((f'3 - {old}', f'{old}.clone()', f'{x}.amax({axis})'))})")
+            continue
+        piece = _view(draft, rng, x)
+        piece = _view(draft, rng, piece) if piece.rank and rng.random() < 0.5 else piece
+        is_indexed = piece.rank and not x.rounded and rng.random() < 0.6
+        draft.do(_scatter(draft, rng, piece, "_") if is_indexed else f"{piece}.copy_(1 - {piece})")
+        if not x.rounded and rng.random() < 0.6:
+            draft.let(rng.choice((f"{x}.amax({axis})", f"{x}.kthvalue(1, {axis})[0]", f"{piece} + 1")))
+
+
+def custom_write(draft, rng):
+    x = _target(draft, rng)
+    if x.dtype == torch.bool:
+        raise ValueError("it has no negative")
+    if rng.random() < 0.4:
+        draft.let(f"negate({x})")
+        return
+    y = _partner(draft, rng, x, x.dtype)
+    draft.do(f"add_into({x}, {f'{y}.clone()' if y.shares_memory(x) else y})")
 
 
 def library_call(draft, rng):
@@ -388,5 +423,7 @@ MOVES = (
     (gather, 4),
     (scatter, 3),
     (mutate, 9),
+    (write_pieces, 2),
+    (custom_write, 0.5),
     (library_call, 2),
 )

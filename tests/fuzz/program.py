@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 
 import torch
 
+from tests.support.writing import add_into, negate
+
 _NAME = re.compile(r"\b[xv]\d+\b")
 
 
@@ -67,7 +69,11 @@ class Program:
 
     @property
     def mutates(self):
-        return any(" = " not in line for line in self.lines)
+        return self.calls_custom_ops or any(" = " not in line for line in self.lines)
+
+    @property
+    def calls_custom_ops(self):
+        return any("add_into(" in line or "negate(" in line for line in self.lines)
 
     def arguments(self, call, device="cpu"):
         return [given.make(call, device) for given in self.inputs]
@@ -106,4 +112,4 @@ class Program:
 
 
 def namespace(device):
-    return {"torch": torch, "F": torch.nn.functional, "device": device}
+    return {"torch": torch, "F": torch.nn.functional, "device": device, "add_into": add_into, "negate": negate}

@@ -83,6 +83,7 @@ def draw(seed, ways=1):
         (("make_fx", False), ("make_fx", True), *(("torch.compile", d) for d in (False, True, None))), (87, 8, 2, 2, 1)
     )[0]
     program = generate(seed, calls=1 if dynamic is False else rng.choice((2, 3, 3, 6)))
+    route = "torch.compile" if program.calls_custom_ops else route  # `functionalize` alone cannot wrap them
     cases = [Case(program, Way(route, dynamic))] if ways > 1 else []
     while len(cases) < ways:
         schedules = rng.choice(("default", "proposal", "random"))

@@ -31,7 +31,7 @@ PROGRAMS = {
     "complex": (lambda x: torch.complex(x.sin(), x).prod(0).real + 1, {"prod"}),
     "median": (lambda x: x.sinh().median(-1, keepdim=True).values * x, {"median"}),
     "custom": (lambda x: triple(x.sin()).cos(), {"triple"}),
-    "mutating_custom": (incremented, {"auto_functionalized_v2"}),
+    "mutating_custom": (incremented, {"increment"}),
     "cond": (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)).exp(), {"cond"}),
 }
 

@@ -10,7 +10,7 @@ from fx_fuser.ir.facts import Facts
 from fx_fuser.passes.convert import Converter
 from fx_fuser.passes.decompose import decompositions
 from fx_fuser.passes.partition import Segment, partition
-from fx_fuser.passes.partition.mutations import hoist_writes
+from fx_fuser.passes.partition.mutations import write_in_place
 from fx_fuser.target import Target
 
 
@@ -28,7 +28,7 @@ def trace(fn, *args):
 def steps_of(fn, *args):
     """The converter, and the graph as segments and other nodes."""
     graph = trace(fn, *args)
-    hoist_writes(graph)
+    write_in_place(graph)
     converter = Converter(graph, exact_math=False, device_type="meta")
     return converter, partition(graph, lambda node: converter.refusal(node) is None)
 

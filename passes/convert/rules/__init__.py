@@ -17,6 +17,7 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
     pooling,
     random,
     reductions,
+    regions,
     searching,
     sorting,
     views,

@@ -8,7 +8,7 @@ from fx_fuser.ir.reducers import SUM
 from fx_fuser.ir.tensor.value import Value, concat, iota, lift, positions, resized, where
 from fx_fuser.passes.convert.operands import Scalar, axis_of, from_end
 from fx_fuser.passes.convert.registry import Call, aten, rule
-from fx_fuser.passes.convert.rules.views import slice_start
+from fx_fuser.passes.convert.rules.views import pieces_of, slice_start
 
 
 @rule(aten.cat, cheap=True)
@@ -53,7 +53,7 @@ def _slice_scatter(
     if step != 1:
         source = _interleave(source, base, axis, first, step)
     stop = first + source.shape[axis]
-    return concat([base.narrow(axis, 0, first), source, base.narrow(axis, stop, extent - stop)], axis)
+    return concat([*pieces_of(base, axis, 0, first), source, *pieces_of(base, axis, stop, extent - stop)], axis)
 
 
 def _interleave(source: Value, base: Value, axis: int, first: Index, step: Index) -> Value:

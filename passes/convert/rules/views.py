@@ -1,12 +1,14 @@
 """Views, and the copies that only reorder or repeat. Each is one index map."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import Any
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.layout import span
 from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.nodes import Concat
 from fx_fuser.ir.tensor.value import Value, iota, scatter
 from fx_fuser.passes.convert.operands import axis_of, from_end, static
 from fx_fuser.passes.convert.registry import Call, Operand, aten, rule
@@ -54,10 +56,27 @@ def slice_start(start: Index | None, extent: Index) -> Index:
     return 0 if start is None else ix.maximum(from_end(start, extent), 0)
 
 
+def pieces_of(x: Value, axis: int, start: Index, length: Index) -> list[Value]:
+    """A stretch along an axis, as the pieces of a concat that it meets, or else as one view.
+
+    Of pieces of 4, 1 and 3 elements, the stretch of 3 from 2 has the first's last two, and the second. So a tensor that
+    is filled slab by slab stays one flat concat, and to read a slab takes only that slab's work.
+    """
+    pieces = x.node.operands if isinstance(x.node, Concat) and x.node.axis == axis else ()
+    edges: list[Any] = list(accumulate((piece.shape[axis] for piece in pieces), initial=0))
+    stretch: Any = start, start + length
+    if not all(isinstance(n, int) for n in (*edges, *stretch)) or not 0 <= stretch[0] < stretch[1] <= edges[-1]:
+        return [x.narrow(axis, start, length)]
+    spans = ((max(stretch[0], low) - low, min(stretch[1], high) - low) for low, high in pairwise(edges))
+    return [Value(piece).narrow(axis, a, b - a) for piece, (a, b) in zip(pieces, spans, strict=True) if a < b]
+
+
 @rule(aten.slice.Tensor, aten.slice_copy, cheap=True)
 def _slice(call: Call, x: Value, dim: int, start: Index | None, end: Index | None, step: Index = 1) -> Value:
     axis = axis_of(dim, x.rank)
-    return x.narrow(axis, slice_start(start, x.shape[axis]), call.shape[axis], step)
+    first, length = slice_start(start, x.shape[axis]), call.shape[axis]
+    pieces = pieces_of(x, axis, first, length) if step == 1 else []
+    return pieces[0] if len(pieces) == 1 else x.narrow(axis, first, length, step)
 
 
 rule(aten.narrow_copy, cheap=True)(_slice)
@@ -66,7 +85,8 @@ rule(aten.narrow_copy, cheap=True)(_slice)
 @rule(aten.select, aten.select_copy, cheap=True)
 def _select(call: Call, x: Value, dim: int, position: Index) -> Value:
     axis = axis_of(dim, x.rank)
-    return x.select(axis, from_end(position, x.shape[axis]))
+    (piece,) = pieces_of(x, axis, from_end(position, x.shape[axis]), 1)
+    return piece.select(axis, 0)
 
 
 @rule(aten.split.Tensor, aten.split_copy, aten.unsafe_split, cheap=True)
