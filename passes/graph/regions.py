@@ -81,6 +81,21 @@ def depends_on_offset(node: fx.Node) -> bool:
     return any(user.target in _TAKE_OFFSETS and named_arguments(user)["storage_offset"] is not None for user in users)
 
 
+def lay_out(node: fx.Node, example: torch.Tensor) -> bool:
+    """Give a tensor the strides and the offset of an example, and trace its views anew, if they all still can be."""
+    values = {node: example}
+    try:
+        with example.fake_mode:  # type: ignore[attr-defined]
+            for view in aliases(node)[-2::-1]:
+                args, kwargs = fx.map_arg((view.args, view.kwargs), lambda x: values.get(x, x.meta["val"]))
+                values[view] = view.target(*args, **kwargs)  # type: ignore[operator]
+    except (RuntimeError, ValueError):  # a `view` across a gap
+        return False
+    for changed, value in values.items():
+        changed.meta["val"] = value
+    return True
+
+
 def count_of(shape: Any) -> int:
     """About how many elements a traced shape has."""
     return math.prod(map(hint, shape))

@@ -10,8 +10,9 @@ from torch import fx
 
 from fx_fuser.compat.functional_wrappers import WRAPPERS
 from fx_fuser.passes.convert.converter import TAKES_OVER
-from fx_fuser.passes.graph.aliases import COPY, base_of, is_alias, readers
+from fx_fuser.passes.graph.aliases import COPY, base_of, is_alias, is_unpacking, readers
 from fx_fuser.passes.graph.editing import traced
+from fx_fuser.passes.graph.foreign import is_foreign
 from fx_fuser.passes.graph.regions import depends_on_offset, is_plain, region_of
 from fx_fuser.passes.partition.ownership import Ownership
 from fx_fuser.passes.partition.unwrap import unwrap_writes
@@ -40,8 +41,13 @@ def _update_in_place(graph: fx.Graph, owners: Ownership) -> None:
             base = base.args[0]
         is_in_memory = base in owners.last_write or base.target is COPY or is_read_outside_kernels(base)
         is_free = not is_alias(base) and owners.may_overwrite(base, node) and owners.outlives(base, readers(node))
-        if is_in_memory and is_free and _can_move(node, base):
+        if is_in_memory and is_free and not _is_lent(base) and _can_move(node, base):
             owners.copy_into(base, node).meta[TAKES_OVER] = True
+
+
+def _is_lent(tensor: fx.Node) -> bool:
+    """Whether a custom op returned it, and so may have kept it. The program may never have asked to write to it."""
+    return is_foreign(tensor.all_input_nodes[0] if is_unpacking(tensor) else tensor)
 
 
 def _hoist_last_writes(graph: fx.Graph) -> None:

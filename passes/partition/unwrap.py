@@ -11,7 +11,7 @@ from torch import fx
 
 from fx_fuser.compat.functional_wrappers import TRITON_LAUNCH, WrappedCall, Written, wrapped_call
 from fx_fuser.passes.convert.sizes import expression
-from fx_fuser.passes.graph.aliases import WRITES, aliases, base_of, is_alias, readers
+from fx_fuser.passes.graph.aliases import WRITES, base_of, is_alias, readers
 from fx_fuser.passes.graph.editing import traced
 from fx_fuser.passes.graph.regions import (
     SCATTERS,
@@ -19,6 +19,7 @@ from fx_fuser.passes.graph.regions import (
     count_of,
     depends_on_offset,
     is_plain,
+    lay_out,
     nested_axes,
     region_of,
     replaced_by,
@@ -176,11 +177,7 @@ def _scatters_back(value: fx.Node, view: fx.Node, earlier: list[fx.Node]) -> lis
 
 def _bypass(node: fx.Node, replacement: Any) -> None:
     """Remove a node for one of the same value and strides. Its views may start elsewhere in their storage then."""
-    moves = is_plain(node) and region_of(node).offset != region_of(replacement).offset
-    views = [view for view in reversed(aliases(node)) if view is not node] if moves else []
+    if is_plain(node) and region_of(node).offset != region_of(replacement).offset:
+        lay_out(node, traced(replacement))
     node.replace_all_uses_with(replacement)
     node.graph.erase_node(node)
-    for view in views:
-        args, kwargs = fx.map_arg((view.args, view.kwargs), traced)
-        with traced(replacement).fake_mode:
-            view.meta["val"] = view.target(*args, **kwargs)  # type: ignore[operator]

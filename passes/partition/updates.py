@@ -22,6 +22,7 @@ from fx_fuser.passes.graph.regions import (
     count_of,
     depends_on_offset,
     is_plain,
+    lay_out,
     nested_axes,
     region_of,
     replaced_by,
@@ -45,6 +46,7 @@ _SPARE = {
     *SIZE_OPS.values(),
 }
 _OVERWRITE = (COPY, aten.copy.default, aten.fill.Scalar, aten.fill.Tensor, aten.zero.default)
+_SEE_STRIDES = (*WRAPPERS, aten.as_strided_copy.default, aten.as_strided_scatter.default, aten.sym_stride.int)
 _LONG_CHAIN = 16  # up to this many pieces of a new tensor are left to concats, which fuse with what is around them
 _FEW_SLABS = 4  # the plan cuts a part around no more than these
 _SMALL_PIECE = 8  # a piece of a new tensor gets a launch of its own only if that is this many times as large
@@ -75,6 +77,10 @@ def is_read_outside_kernels(node: fx.Node) -> bool:
 def put_regions(graph: fx.Graph) -> None:
     """Replace each such write that would otherwise cost the whole tensor."""
     updates = _find_updates(graph)
+    as_traced: dict[fx.Node, torch.Tensor] = {}
+    while changed := _keep_gaps(updates):
+        as_traced |= changed
+        updates = _find_updates(graph)
     if _drop_repeats(updates):
         erase_leftovers(graph)
         updates = _find_updates(graph)
@@ -84,6 +90,12 @@ def put_regions(graph: fx.Graph) -> None:
         if node in chosen:
             _put(node, updates[node], sizes)
         sizes.notice_symbol(node)
+    for node in filter(is_alias, as_traced):  # a view cannot choose its strides, but a copy of it can
+        if node.users:
+            with graph.inserting_before(node):
+                view = graph.node_copy(node)
+            view.meta["val"] = as_traced[node]
+            become(node, aten.clone.default, view)
 
 
 def erase_leftovers(graph: fx.Graph) -> None:
@@ -134,12 +146,33 @@ def _find_updates(graph: fx.Graph) -> dict[fx.Node, _Update]:
                 update = _Update(parent, region, source, None)
         elif is_alias(node) and (inner := continued(node.all_input_nodes[0])) and _undoes(node, inner.like):
             update = replace(inner, like=inner.like.all_input_nodes[0])
-        if update and is_plain(tensor := tensor_of(update.like)) and traced(tensor).dtype == traced(node).dtype:
+        if not (update and is_plain(update.like)):
+            continue
+        if is_plain(tensor := tensor_of(update.like)) and traced(tensor).dtype == traced(node).dtype:
             if region_of(update.like) == region_of(tensor):
                 whole[node] = replace(update, like=tensor)
             else:
                 partial[node] = update
     return whole
+
+
+def _keep_gaps(updates: dict[fx.Node, _Update]) -> dict[fx.Node, torch.Tensor]:
+    """Give the next value of each written input that input's strides, as in eager. Returns the replaced examples.
+
+    Tracing makes `index_put` dense where the input is every other row of a larger tensor, say.
+    """
+    changed = {}
+    for chain in _chains(updates):
+        first = updates[chain[0]].like
+        is_written = any(user.target is COPY and user.args[0] is first for user in first.users)
+        node = next((x for x in chain if region_of(x).strides != region_of(first).strides), None)
+        if is_written and node and nested_axes(first):
+            is_strided = any(view.target is aten.as_strided.default for view in aliases(node))
+            sees_strides = is_strided or any(x.op == "output" or x.target in _SEE_STRIDES for x in readers(node))
+            example = traced(node)
+            if not sees_strides and lay_out(node, traced(first)):
+                changed[node] = example
+    return changed
 
 
 def _drop_repeats(updates: dict[fx.Node, _Update]) -> bool:
@@ -267,11 +300,7 @@ def _put(node: fx.Node, update: _Update, sizes: SizeSpeller) -> None:
         return
     if not order or not all(map(sizes.can_spell, (*base.strides, *update.region.strides, offset))):
         return
-    if region_of(node).strides != base.strides:  # the views of it were traced for the strides that it has
-        if any(user.target is not COPY for user in node.users):
-            return
-        node.meta["val"] = traced(update.like)
-    if region_of(node).offset != 0 and depends_on_offset(node):
+    if region_of(node).strides != base.strides or (region_of(node).offset != 0 and depends_on_offset(node)):
         return
     with node.graph.inserting_before(node):
         layout, strides = sizes.spell_all(base.strides), sizes.spell_all(update.region.strides)

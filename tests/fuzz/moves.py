@@ -375,6 +375,8 @@ def write_pieces(draft, rng):
             continue
         piece = _view(draft, rng, x)
         piece = _view(draft, rng, piece) if piece.rank and rng.random() < 0.5 else piece
+        if not piece.shares_memory(x):
+            raise ValueError("a reshape copied it")
         is_indexed = piece.rank and not x.rounded and rng.random() < 0.6
         draft.do(_scatter(draft, rng, piece, "_") if is_indexed else f"{piece}.copy_(1 - {piece})")
         if not x.rounded and rng.random() < 0.6:

@@ -145,6 +145,33 @@ def test_backward_sees_the_values_that_it_saved(device):
     assert_like_eager(build)
 
 
+def test_a_view_whose_size_depends_on_data(device):
+    def fn(cache, x, count):
+        n = count.item()
+        torch._check(n >= 1)
+        torch._check(n <= 6)
+        add_into(cache[1, 2 : 2 + n], x[0])
+        return cache[1] * 2
+
+    def build():
+        return fn, [(*arguments(device), torch.tensor(n, device=device)) for n in (3, 5)]
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert "add_into" in assert_like_eager(build, fullgraph=True).fallbacks
+
+
+def test_a_graph_from_the_cache_writes_in_place(device, empty_graph_cache):
+    for _ in range(2):
+        torch.compiler.reset()
+        cache, x = arguments(device)
+        expected_cache = cache.clone()
+        expected = between_kernels_writes(expected_cache, x)
+        addresses.clear()
+        compiled = torch.compile(between_kernels_writes, backend="fx_fuser")
+        assert_close((compiled(cache, x), cache), (expected, expected_cache))
+        assert_written_inside(cache)
+
+
 def test_autograd_notices_the_write(device, watch):
     cache, x = arguments(device)
     loss = (cache * x.clone().requires_grad_()).sum()

@@ -66,6 +66,37 @@ def test_with_symbolic_sizes(fn, device):
     assert watch.captures == 2 and all(x.role == "in" or x.span <= 64 for x in written)
 
 
+def directly(cache, slots, rows):
+    cache[:, slots] = rows
+    return rows @ cache[1, :16]
+
+
+def read_across_the_gaps(cache, slots, rows):
+    cache[:, slots] = rows
+    return cache.reshape(-1, 32)[:2] @ rows.repeat(1, 2).t()
+
+
+@pytest.mark.parametrize("fn", [flattened, directly, read_across_the_gaps])
+def test_an_input_with_gaps(fn, device, watch):
+    _, slots, rows = arguments(device)
+    pool = torch.randn(3, 1024, 2, 16, device=device)
+    expected_pool = pool.clone()
+    expected = fn(expected_pool[:, :, 1], slots, rows)
+    assert_close((watch.compile(fn)(pool[:, :, 1], slots, rows), pool), (expected, expected_pool))
+    assert fn is read_across_the_gaps or bytes_moved(fn, pool[:, :, 1], slots, rows) < pool.nbytes / 20
+
+
+def test_a_complex_input_with_gaps(device, watch):
+    def fn(cache, slots, rows):
+        cache.view(-1, 16)[slots] = rows
+        return rows @ cache[0]
+
+    pool, rows = (torch.randn(shape, dtype=torch.complex64, device=device) for shape in ((3, 16, 2, 16), (2, 16)))
+    expected_pool, slots = pool.clone(), arguments(device)[1]
+    expected = fn(expected_pool[:, :, 1], slots, rows)
+    assert_close((watch.compile(fn)(pool[:, :, 1], slots, rows), pool), (expected, expected_pool))
+
+
 def test_an_augmented_assignment_writes_once(device):
     def layer(cache, slots, rows):
         cache[1] += rows[0]
@@ -100,6 +131,39 @@ def test_old_values_are_read_before_they_go(device):
         return old + cache[1, slots], between, whole
 
     assert_like_eager(lambda: (fn, [arguments(device)]))
+
+
+TABLE = torch.arange(64.0).view(8, 8)
+
+
+@torch.library.custom_op("updates::table", mutates_args=())
+def table(like: torch.Tensor) -> torch.Tensor:
+    return TABLE.to(like.device)
+
+
+table.register_fake(torch.empty_like)
+
+
+def test_a_tensor_that_a_custom_op_keeps_is_not_reused(device):
+    def fn(x, slots):
+        kept = table(x)
+        return x @ kept.index_fill(0, slots, -1)
+
+    assert_like_eager(lambda: (fn, [(torch.randn(8, 8, device=device), torch.tensor([2], device=device))]))
+    assert TABLE.min() == 0
+
+
+def test_a_new_tensor_is_updated_between_calls_to_aten(device):
+    def fn(cache, slots, rows):
+        state, seen = torch.zeros_like(cache[0]), []
+        for step in range(3):
+            state = state.index_add(0, slots + step, rows)
+            seen.append(state[:20] * 2)
+            rows = (rows @ state[:16]).tanh() + 1
+        return rows, seen
+
+    assert_like_eager(lambda: (fn, [arguments(device)]))
+    assert bytes_moved(fn, *arguments(device)) < 1.5 * arguments(device)[0][0].nbytes
 
 
 def test_an_index_is_checked_against_the_view(device, watch):
