@@ -13,19 +13,36 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, eval_frame, pgo
+from torch._dynamo import config, convert_frame, eval_frame, exc, pgo
 
-from fx_fuser.compat.patches import patched
+from fx_fuser.compat.patches import patched, wrapped
 
 
 @contextmanager
-def compiled_aside(fn: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """`fn` under `backend`, which also takes over any parts that are already compiled."""
+def compiled_aside(
+    fn: Callable[..., Any], backend: Callable[..., Any], skipped: Callable[[CodeType, str], None]
+) -> Iterator[Callable[..., Any]]:
+    """`fn` under `backend`, which also takes over any parts that are already compiled.
+
+    `skipped` is told of each frame that Dynamo gives up on and leaves to eager, with its reason.
+    """
+
+    def compile_frame(original: Callable[..., Any], code: CodeType, *more: Any, **settings: Any) -> Any:
+        try:
+            return original(code, *more, **settings)
+        except exc.Unsupported as refusal:
+            skipped(code, refusal.msg.strip().partition("\n")[0])
+            raise
+
     before = {id(code): (code, guards) for code, guards in _cached()}
+    for code, guards in before.values():
+        if not guards:  # Dynamo may have marked it as skipped, and would not say so again
+            eval_frame.reset_code(code)
     room = config.recompile_limit + max((len(guards) for _, guards in before.values()), default=0)
     try:
         with (
             patched(pgo, "_CODE_STATE", None),
+            wrapped(convert_frame, "_compile", compile_frame),
             config.patch(recompile_limit=room),
             torch.compiler.set_stance("default", force_backend=backend),
         ):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fx_fuser.compat.gc import collector_paused
+from fx_fuser.compat.logs import output_code
 from fx_fuser.compile.autotune import fastest_schedule
 from fx_fuser.compile.check_results import verified
 from fx_fuser.compile.failures import report_failure
@@ -108,6 +109,8 @@ class CompiledSegment:
     def add(self, variant: Variant, launchers: Sequence[Launcher]) -> None:
         self._dispatcher.add(variant.executable, launchers, self.device)
         self.variants.append(variant)
+        for kernel in variant.executable.kernels:
+            output_code.debug("Output code:\n%s", kernel.source)
         self.run = self._dispatcher.run
         if self.options.verify:
             self.run = verified(self.run, self.fusion, self.device.device)

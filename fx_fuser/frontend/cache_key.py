@@ -91,7 +91,7 @@ def traced_key(gm: fx.GraphModule, context: Context) -> str:
     """The key of all that follows tracing. Foreign code has run by then, and a custom op is only a name to call."""
     writer = _TracedWriter()
     modes = torch.get_default_dtype(), torch.get_deterministic_debug_mode(), torch.compiler.config.cache_key_tag
-    texts = [*writer.graph(gm), repr(context), repr(modes)]
+    texts = [*writer.graph(gm), repr(context), repr(modes), torch.backends.cuda.matmul.fp32_precision]
     return disk.key("traced graph", *texts, *writer.surroundings(context.settings))
 
 
@@ -138,6 +138,8 @@ class _Writer:
         return self.value(node.target) if node.op == "call_function" else ""
 
     def attribute(self, node: fx.Node, value: Any) -> str:
+        if isinstance(value, fx.GraphModule):
+            return repr(list(self.graph(value)))
         raise NoKey(f"it holds a {type(value).__name__}")
 
     def meta(self, node: fx.Node) -> str:
@@ -208,9 +210,6 @@ class _CapturedWriter(_Writer):
             raise NoKey("a checkpoint has a policy")
         return super().graph(gm)
 
-    def attribute(self, node: fx.Node, value: Any) -> str:
-        return repr(list(self.graph(value))) if isinstance(value, fx.GraphModule) else super().attribute(node, value)
-
     def meta(self, node: fx.Node) -> str:
         example = node.meta.get("example_value")
         if tracing.is_faked_plain_tensor(example):
@@ -229,7 +228,8 @@ class _TracedWriter(_Writer):
 
     def meta(self, node: fx.Node) -> str:
         origins = node.meta.get("original_aten"), node.meta.get("desc")
-        return f"{super().meta(node)} {origins} {self.value(node.meta.get('val'))}"
+        example = node.meta.get("val")
+        return f"{super().meta(node)} {origins} {'' if isinstance(example, fx.GraphModule) else self.value(example)}"
 
     def callable(self, x: Any) -> str:
         if isinstance(x, OpOverload):

@@ -17,8 +17,9 @@ from fx_fuser.passes import pipeline
 from fx_fuser.passes.convert import has_rule
 from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.graph.aliases import written_by
+from fx_fuser.passes.graph.bodies import CONTROL_FLOW, RUNS_AS, attach, bodies_of, higher_order_name, standing_alone
 from fx_fuser.passes.graph.foreign import is_foreign
-from fx_fuser.passes.host.emit import Boxed, Listing, emit
+from fx_fuser.passes.host.emit import Body, Boxed, Listing, emit
 from fx_fuser.passes.joint.random import MUST_BE_ALIGNED
 from fx_fuser.passes.pipeline import Context, Role
 from fx_fuser.runtime.arguments import is_lazy
@@ -41,7 +42,7 @@ class CompiledGraph:
 
     def load_kernels(self) -> None:
         """Make a graph that was unpickled ready to run."""
-        restore([value for value in self.listing.names.values() if isinstance(value, CompiledSegment)])
+        restore(self.listing.find(CompiledSegment))
 
     def checked(self, run: Boxed, tell: Callable[[str, str], None] | None = None) -> Boxed:
         """`run` behind the checks of its inputs. `tell` hears the role and the reason when a backward runs on ATen."""
@@ -79,9 +80,35 @@ def compile_graph(gm: fx.GraphModule, context: Context) -> Compilation:
         has_synthetic_base(gm.graph),
         _traced_backward(gm.graph) if context.role == "backward" else None,
     )
-    fused, unbuilt = fuse_segments(gm.graph, context, guarded=True)
+    listing, fused, unbuilt = _compile(gm, context)
+    return Compilation(CompiledGraph(context.role, listing, *assumptions, on_aten), fused, unbuilt)
+
+
+def _compile(gm: fx.GraphModule, context: Context) -> tuple[Listing, FusedGraph, list[Request]]:
+    of_bodies = _compile_bodies(gm, Context(context.settings.without_replays(), "body"))
+    # Nothing has checked what a body is given, so its kernels do.
+    fused, unbuilt = fuse_segments(gm.graph, context, guarded=context.role != "body")
     pipeline.apply(pipeline.HOST, fused.graph, context)
-    return Compilation(CompiledGraph(context.role, emit(fused.graph, gm), *assumptions, on_aten), fused, unbuilt)
+    return emit(fused.graph, gm), fused, unbuilt + of_bodies
+
+
+def _compile_bodies(gm: fx.GraphModule, context: Context) -> list[Request]:
+    """Compile the body of each branch, loop and nested region, once for all its calls."""
+    compiled: dict[fx.GraphModule, Body] = {}
+    unbuilt: list[Request] = []
+    for node in list(gm.graph.nodes):
+        if (function := CONTROL_FLOW.get(higher_order_name(node) or "")) is None or node.kwargs:
+            continue
+        for operand, body in bodies_of(node, gm).items():
+            if body not in compiled:
+                own = standing_alone(body)
+                pipeline.apply(pipeline.BODY, own.graph, context)
+                listing, fused, requests = _compile(own, context)
+                compiled[body] = Body(listing, fused)
+                unbuilt += requests
+            node.replace_input_with(operand, attach(compiled[body], gm, node))
+        node.meta[RUNS_AS] = function
+    return unbuilt
 
 
 def _written_inputs(graph: fx.Graph) -> WrittenInputs | None:

@@ -115,7 +115,7 @@ class _Steps:
         return self._compile(gm, "backward")
 
     def _rewrite(self, traced: fx.GraphModule) -> None:
-        if aot_autograd.is_outermost(traced.graph):  # any other runs on ATen
+        if aot_autograd.is_outermost(traced.graph):  # a body has passes of its own
             pipeline.apply(pipeline.TRACED, traced.graph, Context(self._settings, replayed=self._replays(traced)))
 
     def _replays(self, gm: fx.GraphModule) -> bool:

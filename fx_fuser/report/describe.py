@@ -9,6 +9,8 @@ from fx_fuser.compat.internals import tree_leaves
 from fx_fuser.frontend.graph import FusedGraph, FusedSegment, op_name
 from fx_fuser.ir.loop.scalars import Buffer
 from fx_fuser.passes.graph.aliases import is_alias, is_unpacking, readers, written_by
+from fx_fuser.passes.graph.bodies import CONTROL_FLOW, RUNS_AS, higher_order_name
+from fx_fuser.passes.graph.foreign import called_op
 from fx_fuser.passes.joint.library import is_library_call
 from fx_fuser.report.launches import Served, bytes_moved, cuts_within, origins
 from fx_fuser.report.lines import source_lines
@@ -25,6 +27,8 @@ def describe(fused: FusedGraph, served: Sequence[Served | None]) -> tuple[Step, 
     for step in fused.steps:
         if isinstance(step, FusedSegment):
             description.add_segment(step, next(remaining))
+        elif RUNS_AS in step.meta and higher_order_name(step) in CONTROL_FLOW:
+            continue  # each run of its body is a graph in the report
         elif step.op == "call_function" and computes(step):
             description.add_call(step, fused.refusals.get(step, "it writes to a tensor that has other views"))
     return tuple(description.steps)
@@ -37,9 +41,9 @@ class _Description:
         self._unfused = {step for step in fused.steps if isinstance(step, fx.Node)}
 
     def add_call(self, node: fx.Node, reason: str) -> None:
-        op, lines, after = str(node.target), source_lines([node]), self._makers_of(node.all_input_nodes)
+        op, lines, after = str(called_op(node)), source_lines([node]), self._makers_of(node.all_input_nodes)
         self._makers[node] = {len(self.steps)}
-        if is_library_call(node.target):
+        if _is_library_call(node):
             self.steps.append(LibraryCall(op=op, lines=lines, after=after))
         else:
             self.steps.append(Fallback(op=op, reason=reason, lines=lines, after=after))
@@ -90,7 +94,7 @@ class _Description:
                 if reader.op == "output":
                     yield "the graph returns its result, or saves it for backward"
                 elif reader in self._unfused:
-                    kind = "is a library call" if is_library_call(reader.target) else "stays on ATen"
+                    kind = "is a library call" if _is_library_call(reader) else "stays on ATen"
                     yield f"{reader.target} reads its result, and {kind}"
                 elif reader not in inside:
                     yield "a later segment reads its result, which costs less than computing it again"
@@ -108,13 +112,19 @@ class _Description:
         return tuple(sorted(found))
 
 
+def _is_library_call(node: fx.Node) -> bool:
+    """A checkpoint wraps a seeded op, such as attention, to save and restore the generator's state."""
+    return RUNS_AS in node.meta or is_library_call(called_op(node))
+
+
 def computes(node: fx.Node) -> bool:
     """False for views, sizes, asserts, allocations, our own bookkeeping, and the host's work on scalars."""
     if is_alias(node) or is_unpacking(node) or getattr(node.target, "namespace", None) == "fx_fuser":
         return False
     if getattr(node.target, "overloadpacket", None) in _ALLOCATIONS:
         return False
-    results = [tensor for changed in (node, *written_by(node)) for tensor in _tensors(changed)]
+    unpacked = filter(is_unpacking, node.users)  # a checkpoint's wrapper has no example of its own
+    results = [tensor for changed in (node, *unpacked, *written_by(node)) for tensor in _tensors(changed)]
     operands = [tensor for source in node.all_input_nodes for tensor in _tensors(source)]
     if all(tensor.device.type == "cpu" and tensor.dim() == 0 for tensor in results + operands):
         return bool(results) and not any(x.is_cuda for other in node.graph.nodes for x in _tensors(other))

@@ -17,8 +17,12 @@ def source_lines(nodes: Iterable[fx.Node]) -> tuple[SourceLine, ...]:
     return tuple(dict.fromkeys(line for node in nodes if (line := _line(node.meta.get("stack_trace") or ""))))
 
 
+def is_torchs(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
 def _line(stack_trace: str) -> SourceLine | None:
     """The innermost frame outside torch, or else the innermost."""
     frames = [SourceLine(file, int(number), text.strip()) for file, number, text in _FRAME.findall(stack_trace)]
-    users = [frame for frame in frames if not frame.file.startswith(_TORCH)]
+    users = [frame for frame in frames if not is_torchs(frame.file)]
     return (users or frames)[-1] if frames else None

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ from fx_fuser.frontend.observer import Observer
 from fx_fuser.options import Options, Settings
 from fx_fuser.report.describe import describe
 from fx_fuser.report.launches import Served, served
-from fx_fuser.report.steps import Fallback, GraphRun
+from fx_fuser.report.lines import is_torchs
+from fx_fuser.report.steps import Fallback, GraphRun, SourceLine
 
 _log = logging.getLogger(__name__)
 
@@ -53,7 +55,15 @@ def recording(invocation: Invocation) -> Iterator[Callable[[], tuple[GraphRun, .
     def backend(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         return compile_captured(gm, example_inputs, Settings.resolve(Options()), _observer(graph_break_of(gm), notes))
 
-    with compiled_aside(invocation.fn, backend) as call:
+    skipped: list[GraphRun] = []
+
+    def note_skipped(code: CodeType, reason: str) -> None:
+        if not is_torchs(code.co_filename):
+            line = SourceLine(code.co_filename, code.co_firstlineno, f"def {code.co_name}")
+            step = Fallback(op=f"the function {code.co_name}", reason=f"Dynamo skipped it: {reason}", lines=(line,))
+            skipped.append(GraphRun("skipped", (step,)))
+
+    with compiled_aside(invocation.fn, backend, note_skipped) as call:
 
         def run() -> tuple[GraphRun, ...]:
             notes.clear()
@@ -61,7 +71,7 @@ def recording(invocation: Invocation) -> Iterator[Callable[[], tuple[GraphRun, .
             results = call(*invocation.args, **invocation.kwargs)
             if not any(note.role == "backward" for note in notes):  # a training step runs its own
                 _run_backward(results, first_node)
-            return tuple(map(_graph_run, notes))
+            return (*map(_graph_run, notes), *skipped)
 
         yield run
 
@@ -74,18 +84,25 @@ def _graph_run(note: _Note) -> GraphRun:
 
 def _observer(graph_break: str | None, notes: list[_Note]) -> Observer:
     """One that starts a note on each run of a graph, and adds to it after each segment."""
-    running: list[tuple[_Note, Iterator[FusedSegment]]] = []
+    stack: list[tuple[_Note, Iterator[FusedSegment]]] = []  # a body runs within its graph
 
-    def start(role: str, fused: FusedGraph | str) -> None:
-        notes.append(_Note(role, fused, None if role == "backward" else graph_break))
-        steps = () if isinstance(fused, str) else fused.steps
-        running[:] = [(notes[-1], (step for step in steps if isinstance(step, FusedSegment)))]
+    def note(role: str, fused: FusedGraph | str) -> None:
+        notes.append(_Note(role, fused, None if role in ("backward", "body") else graph_break))
+
+    @contextmanager
+    def running(role: str, fused: FusedGraph) -> Iterator[None]:
+        note(role, fused)
+        stack.append((notes[-1], (step for step in fused.steps if isinstance(step, FusedSegment))))
+        try:
+            yield
+        finally:
+            stack.pop()
 
     def segment_ran(arguments: Sequence[Any]) -> None:
-        ((note, segments),) = running
-        note.segments.append(served(next(segments), arguments))
+        current, segments = stack[-1]
+        current.segments.append(served(next(segments), arguments))
 
-    return Observer(started=start, segment_ran=segment_ran, ran_on_aten=start)
+    return Observer(running=running, segment_ran=segment_ran, ran_on_aten=note)
 
 
 def _run_backward(results: Any, first_node: int) -> None:

@@ -48,7 +48,8 @@ class Fallback(Step):
 class GraphRun:
     """One run of one graph."""
 
-    role: str  # "inference", "forward" or "backward"
+    # "inference", "forward" or "backward"; "body" for a branch, an iteration or a nested region; or "skipped"
+    role: str
     steps: tuple[Step, ...]
     graph_break: str | None = None  # why Dynamo ended the graph before the function's end
 

@@ -60,7 +60,7 @@ class Converter:
                 return "it unpacks an input"
             return self.refusal(node.args[0]) or (None if tensors_of(node) else "its result is not a tensor")
         if isinstance(node.target, HigherOrderOperator):
-            return "it is a higher-order op"
+            return node.meta.get(REFUSAL, "it is a higher-order op")
         if REFUSAL in node.meta:
             return node.meta[REFUSAL]
         if not has_rule(node.target) and node.target not in COMPLEX_RULES:

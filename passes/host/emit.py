@@ -7,14 +7,18 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
 
 from fx_fuser.compat.internals import COMPILED_CALL, OpOverload
+from fx_fuser.compat.logs import output_code
+from fx_fuser.passes.graph.bodies import CONTROL_FLOW, FLEX_ATTENTION, higher_order_name
 
 aten = torch.ops.aten
+T = TypeVar("T")
 
 Boxed = Callable[[list[Any]], Any]  # empties the list, so that each input can be freed after its last use
 
@@ -42,9 +46,37 @@ class Listing:
     names: dict[str, Any]
 
     def load(self) -> Boxed:
+        output_code.debug("Output code:\n%s", self.source)
         scope = dict(self.names)
         exec(compile(self.source, "<fx_fuser graph>", "exec"), scope)
         return scope["run"]
+
+    def find(self, kind: type[T]) -> list[T]:
+        """The objects of this type that it names, or that a listing within it does."""
+        inner = (value.listing for value in self.names.values() if isinstance(value, Body))
+        own = [value for value in self.names.values() if isinstance(value, kind)]
+        return own + [found for listing in inner for found in listing.find(kind)]
+
+    def with_names(self, change: Callable[[Any], Any]) -> "Listing":
+        return Listing(self.source, {name: change(value) for name, value in self.names.items()})
+
+
+class Body:
+    """A listing that another one calls, as a function of its inputs."""
+
+    def __init__(self, listing: Listing, origin: Any = None) -> None:
+        self.listing = listing
+        self.origin = origin  # what a report shows of it, which is not saved
+
+    @cached_property
+    def run(self) -> Boxed:
+        return self.listing.load()
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.run([*inputs])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Body, (self.listing,)
 
 
 def emit(graph: fx.Graph, owner: torch.nn.Module) -> Listing:
@@ -81,7 +113,11 @@ class _Emitter:
 
     def expression(self, node: fx.Node) -> str:
         if node.op == "get_attr":
-            return self.name(operator.attrgetter(str(node.target))(self.owner))
+            value = operator.attrgetter(str(node.target))(self.owner)
+            only_called = all(higher_order_name(user) in (*CONTROL_FLOW, *FLEX_ATTENTION) for user in node.users)
+            if isinstance(value, fx.GraphModule) and only_called:
+                value = Body(emit(value.graph, value))
+            return self.name(value)
         arguments = list(map(self.value, node.args))
         if node.target is operator.getitem:
             return "{}[{}]".format(*arguments)

@@ -32,7 +32,7 @@ _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_
 def is_library_call(target: object) -> bool:
     """Whether the op is a matmul, a convolution, an attention, an FFT, a sort or a collective: a library's job."""
     if not isinstance(target, OpOverload):
-        return getattr(target, "__name__", "") in ("flex_attention", "flex_attention_backward")
+        return False
     name = target.overloadpacket.__name__
     if target.namespace == "aten":
         return name in _LIBRARY_NAMES or name in _SORTS or any(family in name for family in _LIBRARY_FAMILIES)

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import fx_fuser
+from fx_fuser.compat.logs import output_code
 from fx_fuser.compile import segment
 from fx_fuser.frontend import compiled, graph, tracing
 from fx_fuser.passes import pipeline
@@ -60,3 +61,14 @@ def test_an_optimizer_step_over_a_thousand_parameters(device):
     lists = [[torch.ones(4, device=device) for _ in range(1000)] for _ in range(3)]
     torch.compile(lambda *lists: torch._foreach_addcdiv_(*lists), backend="fx_fuser")(*lists)
     assert torch.stack(lists[0]).eq(2).all()
+
+
+def test_torchs_own_log_of_output_code_shows_the_kernels_and_their_caller(device, caplog):
+    torch._logging.set_logs(output_code=True)
+    output_code.addHandler(caplog.handler)
+    try:
+        torch.compile(torch.erf, backend="fx_fuser", mode="max-autotune-no-cudagraphs")(torch.ones(8, device=device))
+    finally:
+        output_code.removeHandler(caplog.handler)
+        torch._logging.set_logs()
+    assert "__global__" in caplog.text and "def run(inputs)" in caplog.text

@@ -32,7 +32,6 @@ PROGRAMS = {
     "median": (lambda x: x.sinh().median(-1, keepdim=True).values * x, {"median"}),
     "custom": (lambda x: triple(x.sin()).cos(), {"triple"}),
     "mutating_custom": (incremented, {"increment"}),
-    "cond": (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)).exp(), {"cond"}),
 }
 
 

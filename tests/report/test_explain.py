@@ -194,3 +194,25 @@ def test_a_reentrant_checkpoint_leaves_the_forward_to_report(device, caplog):
     x = torch.randn(4, device=device, requires_grad=True)
     report = fx_fuser.explain(lambda x: checkpoint(broken, x.sin(), use_reentrant=True).cos(), x)
     assert report.kernels and x.grad is None and "the report has no backward" in caplog.text
+
+
+def test_a_frame_that_dynamo_skips_is_listed_each_time(device):
+    def layers(x):
+        for _ in range(2):
+            x = (x @ x).relu()
+            torch._dynamo.graph_break()
+        return x
+
+    for _ in range(2):
+        (step,) = fx_fuser.explain(lambda x: layers(x).softmax(-1), torch.randn(8, 8, device=device)).fallbacks
+        assert step.op == "the function layers" and "Dynamo skipped it" in step.reason
+
+
+def test_checkpointed_attention_is_a_library_call_each_time_it_runs(device):
+    def attend(q):
+        return torch.nn.functional.scaled_dot_product_attention(q * 2, q, q).sin()
+
+    q = torch.randn(1, 2, 8, 16, device=device, requires_grad=True)
+    report = fx_fuser.explain(lambda q: torch.utils.checkpoint.checkpoint(attend, q, use_reentrant=False), q)
+    assert ["backward" in step.op for step in report.library_calls] == [False, False, True]
+    assert not report.fallbacks
