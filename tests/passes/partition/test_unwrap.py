@@ -6,6 +6,7 @@ import torch
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config as inductor_config
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import fx_fuser
 from fx_fuser.frontend.compiled import compile_graph
@@ -143,6 +144,39 @@ def test_backward_sees_the_values_that_it_saved(device):
         return fn, [(weight, states[0].clone(), x)] * 2
 
     assert_like_eager(build)
+
+
+class Product(torch.autograd.Function):
+    """Fills buffers of its own in both directions, as a hand-written kernel's wrapper does."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        out = torch.zeros_like(x)
+        add_into(out, x * weight)
+        context.save_for_backward(x, weight)
+        return out
+
+    @staticmethod
+    def backward(context, grad):
+        x, weight = context.saved_tensors
+        gradients = grad.new_zeros(2, *grad.shape)
+        add_into(gradients[0], grad * weight)
+        add_into(gradients[1], grad * x)
+        return gradients[0], gradients[1]
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_training_through_ops_that_fill_buffers(is_checkpointed, device):
+    def block(x, weight):
+        return Product.apply(Product.apply(x.sin(), weight).tanh() @ weight, weight).cos()
+
+    def fn(x, weight):
+        return checkpoint(block, x, weight, use_reentrant=False) if is_checkpointed else block(x, weight)
+
+    def build():
+        return fn, [[torch.randn(8, 8, device=device, requires_grad=True) for _ in range(2)]] * 2
+
+    assert assert_like_eager(build, fullgraph=True).fallbacks == {"add_into"}
 
 
 def test_a_view_whose_size_depends_on_data(device):
