@@ -24,7 +24,7 @@ def write_in_place(graph: fx.Graph, role: str = "inference") -> None:
     if any(is_update(node) or node.target in WRAPPERS for node in graph.nodes):
         put_regions(graph)
         erase_leftovers(graph)
-        owners = Ownership(graph, may_use_inputs=role != "backward")  # whose inputs may come with other strides
+        owners = Ownership(graph, may_use_inputs=role in ("inference", "forward"))  # their strides are guarded
         unwrap_writes(graph, owners, is_as_written=role == "inference")
         erase_leftovers(graph)
         _update_in_place(graph, owners)
