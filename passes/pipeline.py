@@ -6,6 +6,7 @@
 The body of a branch, a loop or a nested region takes BODY, and then the second line.
 An inference graph skips JOINT and the split. A pass edits its graph in place, and knows no more than its `Context`.
 Under CUDA graphs, `device_ints` changes an inference graph's inputs before FUNCTIONAL, and wraps its call to match.
+There `recordings` also cuts each graph into pieces after HOST.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,8 +40,8 @@ class Context:
 
     settings: Settings
     role: Role = "inference"
-    replayed: bool = False  # whether it will run as a CUDA graph, which can take nothing from the host
     visible_outputs: int | None = None  # how many results reach the caller, if not all. Autograd saves the others.
+    static_inputs: tuple[int, ...] = ()  # under CUDA graphs, the places of the inputs that keep their addresses
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +69,7 @@ CAPTURED = (Pass(lambda graph, _: densify_masks(graph), _may_approximate),)
 
 # On a body, whose forward and backward are already apart.
 BODY = (
-    Pass(lambda graph, context: split_random_ops(graph, context.settings.device_type, context.replayed)),
+    Pass(lambda graph, context: split_random_ops(graph, context.settings.device_type, context.settings.replays)),
     Pass(lambda graph, context: rewrite_library_calls(graph, context.settings.device_type)),
     Pass(lambda graph, context: split_even_bags(graph, context.settings.device_type)),
     Pass(lambda graph, _: bound_bincounts(graph)),
@@ -96,7 +97,7 @@ HOST = (
     Pass(lambda graph, _: check_foreign_results(graph)),
     Pass(lambda graph, context: tie_saved_tensors(graph, context.visible_outputs)),
     Pass(lambda graph, _: call_directly(graph)),
-    Pass(lambda graph, _: bypass_dispatcher(graph), _is_only_run),
+    Pass(lambda graph, context: bypass_dispatcher(graph, context.role == "inference"), _is_only_run),
     Pass(
         lambda graph, context: collapse_views(graph, context.visible_outputs, context.role in ("inference", "forward")),
         _is_only_run,

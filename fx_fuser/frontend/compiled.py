@@ -20,6 +20,7 @@ from fx_fuser.passes.graph.aliases import written_by
 from fx_fuser.passes.graph.bodies import CONTROL_FLOW, RUNS_AS, attach, bodies_of, higher_order_name, standing_alone
 from fx_fuser.passes.graph.foreign import is_foreign
 from fx_fuser.passes.host.emit import Body, Boxed, Listing, emit
+from fx_fuser.passes.host.recordings import in_pieces
 from fx_fuser.passes.joint.random import MUST_BE_ALIGNED
 from fx_fuser.passes.pipeline import Context, Role
 from fx_fuser.runtime.arguments import is_lazy
@@ -89,7 +90,10 @@ def _compile(gm: fx.GraphModule, context: Context) -> tuple[Listing, FusedGraph,
     # Nothing has checked what a body is given, so its kernels do.
     fused, unbuilt = fuse_segments(gm.graph, context, guarded=context.role != "body")
     pipeline.apply(pipeline.HOST, fused.graph, context)
-    return emit(fused.graph, gm), fused, unbuilt + of_bodies
+    graph, settings = fused.graph, context.settings
+    if settings.replays:
+        graph = in_pieces(graph, gm, settings.device_type, context.static_inputs)
+    return emit(graph, gm), fused, unbuilt + of_bodies
 
 
 def _compile_bodies(gm: fx.GraphModule, context: Context) -> list[Request]:

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from fx_fuser.compat import aot_autograd, aot_cache
+from fx_fuser.compat.cuda_graph_trees import static_inputs
 from fx_fuser.compat.tensors import has_symbolic_layout
 from fx_fuser.compat.tracing import count_size_guards
 from fx_fuser.compile.segment import Request, prepare
@@ -23,9 +24,10 @@ from fx_fuser.frontend.observer import Observer
 from fx_fuser.options import Settings
 from fx_fuser.passes import pipeline
 from fx_fuser.passes.decompose import decompositions
-from fx_fuser.passes.graph.aliases import written_places
-from fx_fuser.passes.host.device_ints import move_counters
+from fx_fuser.passes.graph.aliases import base_of
+from fx_fuser.passes.host.device_ints import Counters, move_counters
 from fx_fuser.passes.host.emit import Boxed
+from fx_fuser.passes.host.recordings import Piece
 from fx_fuser.passes.joint.recompute import split_joint_graph
 from fx_fuser.passes.pipeline import Context, Role
 from fx_fuser.runtime import cuda_graphs
@@ -57,34 +59,61 @@ def trace(
 ) -> Traced:
     """Trace and compile `gm`, or find that done in the cache."""
     use_cache = use_cache and observer is None and aot_cache.is_enabled()
-    # Recording needs the ATen graph, which only tracing gives.
-    may_skip_tracing = use_cache and not settings.replays
-    key = _key(partial(captured_key, gm, examples, settings), "before", settings) if may_skip_tracing else None
-    steps = _Steps(gm, settings, observer, keyed_after_tracing=use_cache and (not key or key.has_floats))
+    key = _key(partial(captured_key, gm, examples, settings), "before", settings) if use_cache else None
+    loader = _Loader(settings, observer)
+    steps = _Steps(gm, settings, loader, keyed_after_tracing=use_cache and (not key or key.has_floats))
     with cache.before_tracing(key) if key else nullcontext(False) as is_keyed:
-        token = _graphs.set(steps.graphs)
+        token = _loader.set(loader)
         try:
             call = steps.trace_and_compile(examples, aot_cache.savable if is_keyed else lambda compiler: compiler)
         finally:
-            _graphs.reset(token)
+            _loader.reset(token)
     if observer and observer.compiled:
-        for runnable in steps.graphs:
+        for runnable in loader.graphs:
             assert runnable.fused
             observer.compiled(runnable.graph.role, runnable.fused)
-    return Traced(call, steps.graphs)
+    return Traced(call, loader.graphs)
+
+
+class _Loader:
+    """Makes the compiled graphs of one of Dynamo's ready to run, whether they are new or were saved."""
+
+    def __init__(self, settings: Settings, observer: Observer | None) -> None:
+        self.graphs: list[Runnable] = []
+        self._observer = observer
+        self._recorder = cuda_graphs.Recorder() if settings.replays and settings.device_type == "cuda" else None
+
+    def load(
+        self,
+        graph: CompiledGraph,
+        writes: tuple[int, ...] | None,
+        counters: Counters | None,
+        fused: FusedGraph | None = None,
+    ) -> Boxed:
+        listing, observer = graph.listing.with_names(partial(self._replaying, graph.role)), self._observer
+        run = observer.load(listing, graph.role, fused) if observer and fused else listing.load()
+        if counters:
+            run = partial(counters, run)
+        run = graph.checked(run, observer.ran_on_aten if observer else None)
+        if self._recorder and graph.role == "backward":
+            run = self._recorder.ending_step(run)
+        self.graphs.append(Runnable(graph, writes, run, fused))
+        return run
+
+    def _replaying(self, role: Role, value: Any) -> Any:
+        if not (self._recorder and isinstance(value, Piece)):
+            return value
+        return self._recorder.replaying(value.run, value.stretch, role, value.listing.find(torch.Tensor))
 
 
 class _Steps:
     """The steps that AOTAutograd calls for one of Dynamo's graphs, and what they leave for each other."""
 
-    def __init__(
-        self, gm: fx.GraphModule, settings: Settings, observer: Observer | None, keyed_after_tracing: bool
-    ) -> None:
-        self.graphs: list[Runnable] = []
-        self._gm, self._settings, self._observer, self._is_keyed = gm, settings, observer, keyed_after_tracing
-        self._recorder = cuda_graphs.Recorder() if settings.replays and settings.device_type == "cuda" else None
+    def __init__(self, gm: fx.GraphModule, settings: Settings, loader: _Loader, keyed_after_tracing: bool) -> None:
+        self._gm, self._settings, self._loader, self._is_keyed = gm, settings, loader, keyed_after_tracing
         self._unbuilt: list[Request] = []
         self._unsaved: dict[str, CompiledGraph] = {}
+        self._saved_parameters: set[str] = set()
 
     def trace_and_compile(self, examples: Sequence[Any], marked: Callable[[Any], Any]) -> Callable[..., Any]:
         return aot_autograd.trace_and_compile(
@@ -116,28 +145,31 @@ class _Steps:
 
     def _rewrite(self, traced: fx.GraphModule) -> None:
         if aot_autograd.is_outermost(traced.graph):  # a body has passes of its own
-            pipeline.apply(pipeline.TRACED, traced.graph, Context(self._settings, replayed=self._replays(traced)))
+            pipeline.apply(pipeline.TRACED, traced.graph, Context(self._settings))
 
-    def _replays(self, gm: fx.GraphModule) -> bool:
-        return self._settings.replays and not cuda_graphs.refusal(gm, self._settings.device_type)
+    def _static_inputs(self, gm: fx.GraphModule, role: Role) -> tuple[int, ...]:
+        """A backward's are the forward's, and their views. The trees know the other saved tensors by themselves."""
+        inputs = gm.graph.find_nodes(op="placeholder")
+        if role == "backward":
+            return tuple(place for place, node in enumerate(inputs) if node.name in self._saved_parameters)
+        places = static_inputs()
+        static = {node for place, node in enumerate(inputs) if place in places}
+        self._saved_parameters = {x.name for x in gm.graph.output_node().all_input_nodes if base_of(x) in static}
+        return places
 
     def _compile(self, gm: fx.GraphModule, role: Role) -> aot_cache.SavableGraph:
-        context = Context(self._settings, role, self._replays(gm), aot_autograd.count_visible_outputs(gm, role))
+        replays = self._settings.replays
+        visible = aot_autograd.count_visible_outputs(gm, role)
+        context = Context(self._settings, role, visible, self._static_inputs(gm, role) if replays else ())
         writes = aot_autograd.written_inputs(self._gm, gm) if role == "inference" else None
-        counters = move_counters(gm) if role == "inference" and context.replayed else None
+        counters = move_counters(gm) if role == "inference" and replays else None
         graph, fused = self._cached_or_compiled(gm, context)
         if role != "forward":  # a build's time is mostly fixed, so a forward waits for its backward
             prepare(self._unbuilt)
             for key, unsaved in self._unsaved.items():
                 cache.store(key, unsaved)
-        run = self._observer.load(graph.listing, role, fused) if self._observer and fused else graph.listing.load()
-        if self._recorder:
-            run = self._recorder.wrap(run, gm, role, written_places(gm.graph))
-        if counters:
-            run = partial(counters, run)
-        run = graph.checked(run, self._observer.ran_on_aten if self._observer else None)
-        self.graphs.append(Runnable(graph, writes, run, fused))
-        return aot_cache.SavableGraph(run, partial(cache.to_bytes, (graph, writes)), _load)
+        run = self._loader.load(graph, writes, counters, fused)
+        return aot_cache.SavableGraph(run, partial(cache.to_bytes, (graph, writes, counters)), _load)
 
     def _cached_or_compiled(self, gm: fx.GraphModule, context: Context) -> tuple[CompiledGraph, FusedGraph | None]:
         key = _key(partial(traced_key, gm, context), "after", self._settings) if self._is_keyed else None
@@ -152,15 +184,13 @@ class _Steps:
         return graph, fused
 
 
-_graphs: ContextVar[list[Runnable]] = ContextVar("graphs")  # AOTAutograd's cache hands nothing to what it loads
+_loader: ContextVar[_Loader] = ContextVar("loader")  # AOTAutograd's cache hands nothing to what it loads
 
 
 def _load(saved: bytes) -> Boxed:
-    graph, writes = cache.from_bytes(saved)
+    graph, writes, counters = cache.from_bytes(saved)
     graph.load_kernels()
-    run = graph.checked(graph.listing.load())
-    _graphs.get([]).append(Runnable(graph, writes, run))
-    return run
+    return _loader.get().load(graph, writes, counters)
 
 
 def _key(make: Callable[[], K], when: str, settings: Settings) -> K | None:

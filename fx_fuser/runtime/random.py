@@ -1,18 +1,21 @@
 """Taking a stretch of the generator's numbers on the host, for a kernel to compute later.
 
-A kernel finds its stretch from a seed and a counter, which it gets by value, and a shift, which it loads and adds
-to the counter. The shift is zero unless a CUDA graph is being captured. A replay repeats every argument, so there
-ATen draws the shift on the device, and each replay lands somewhere new among 2^61 counters.
+A kernel finds its stretch from a seed, a counter, and a shift, which it loads and adds to the counter. Mostly it gets
+the first two by value, and the shift is zero. A CUDA graph repeats every argument, so before each replay of ours the
+host puts the seed and the shift on the device. A capture of the caller's own gives the host no such turn. There ATen
+draws the shift, and each replay lands somewhere new among 2^61 counters.
 """
 
 import threading
 from functools import cache, lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fx_fuser.compat.internals import dropout_with_generator
 from fx_fuser.compat.modes import untraced
+from fx_fuser.runtime.devices import device_of
 
 _COUNTERS = 2**61
 _HOST = torch.device("cpu")
@@ -24,16 +27,42 @@ def reserve_random(device: torch.device, words: int, serial: int) -> tuple[Tenso
 
     `serial` differs between the calls of one graph, so that no pass takes two of them for a common subexpression.
     """
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return _scalar(0, _HOST), _scalar(0, _HOST), *draw_shifts(device, 1)  # type: ignore[return-value]
+    if _is_capturing(device):
+        return _scalar(0, _HOST), _scalar(0, _HOST), _draw_shift(device)
     seed, offset = advance(device, words)
     counter = torch.scalar_tensor(offset // 4, dtype=torch.int64, device=_HOST)
     return _scalar(seed, _HOST), counter, _zero(device)
 
 
-def draw_shifts(device: torch.device, count: int) -> tuple[Tensor, ...]:
-    """Shifts for `count` ops, in one launch. They lie 16 bytes apart, as kernels like their inputs aligned."""
-    return torch.randint(_COUNTERS, (count, 2), device=device)[:, 0].unbind()
+def reserve_on_device(device: torch.device, words: int, serial: int) -> tuple[Tensor, Tensor]:
+    """The seed and the shift of the next `words` words, in tensors that a backward may keep."""
+    if _is_capturing(device):
+        return (shift := _draw_shift(device)), shift
+    seed, offset = advance(device, words)
+    return _scalar(seed, device), torch.full((), offset // 4, dtype=torch.int64, device=device)
+
+
+class KeptReservation(threading.local):
+    """`reserve_on_device` into tensors that stay where they are, so that a replay reads them with no copy."""
+
+    def __init__(self) -> None:
+        self._states: dict[object, list[Any]] = {}  # by stream: the seed, and the tensors of the seed and the shift
+
+    def reserve(self, device: torch.device, words: int, serial: int) -> tuple[Tensor, Tensor]:
+        if _is_capturing(device):
+            return reserve_on_device(device, words, serial)
+        stream = device_of(device).functions["current_stream"](device.index)
+        if (state := self._states.get(stream)) is None:
+            with torch.inference_mode(False):
+                state = self._states[stream] = [None, *(_zero(device).clone() for _ in range(2))]
+        seed, offset = advance(device, words)
+        if seed != state[0]:
+            state[0] = seed
+            state[1].fill_(_signed(seed))
+        return state[1], state[2].fill_(offset // 4)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeptReservation, ()
 
 
 def advance(device: torch.device, words: int) -> tuple[int, int]:
@@ -61,11 +90,23 @@ def is_dropout_known(device: torch.device) -> bool:
     return generator.get_offset() == 4
 
 
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _draw_shift(device: torch.device) -> Tensor:
+    return torch.randint(_COUNTERS, (), device=device)
+
+
+def _signed(bits: int) -> int:
+    return bits - (bits >> 63 << 64)
+
+
 @lru_cache(maxsize=16)
 def _scalar(bits: int, device: torch.device) -> Tensor:
     """It may be saved for a backward, whatever the mode of the call that first asked for it."""
     with torch.inference_mode(False):
-        return torch.tensor(bits - (bits >> 63 << 64), dtype=torch.int64, device=device)
+        return torch.tensor(_signed(bits), dtype=torch.int64, device=device)
 
 
 @cache

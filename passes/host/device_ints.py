@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fx_fuser.compat.internals import tree_leaves
 from fx_fuser.passes.graph.editing import become, traced
-from fx_fuser.passes.host.emit import Boxed, emit
+from fx_fuser.passes.host.emit import Body, Boxed, emit
 
 aten = torch.ops.aten
 
@@ -28,11 +28,11 @@ class Counters:
 
     inputs: list[int]  # the places of the integers that it no longer reads
     outputs: list[int]  # and of those that it no longer returns
-    compute: Boxed  # from the inputs, its new operands and those outputs
+    compute: Body  # from the inputs, its new operands and those outputs
     device: torch.device | None
 
     def __call__(self, run: Boxed, arguments: list[Any]) -> list[Any]:
-        operands, answers = self.compute(arguments.copy())
+        operands, answers = self.compute(*arguments)
         for place in self.inputs:
             arguments[place] = 0  # recordings are filed under a call's integers
         arguments += [torch.full((), n, dtype=torch.int64, device=self.device) for n in operands]
@@ -44,6 +44,9 @@ class Counters:
 
 def move_counters(gm: fx.GraphModule) -> Counters | None:
     """Make a graph on one device read such integers from tensors. Returns its wrapper, or None if it has none."""
+    values = tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
+    if len({x.device for x in values if isinstance(x, torch.Tensor) and x.dim()}) != 1:
+        return None
     sources = _host_integers(gm.graph)
     pinned = _sizing_symbols(gm.graph, sources)
     moved = [node for node, symbols in sources.items() if symbols - pinned]
@@ -99,14 +102,16 @@ def _takes_tensor(user: fx.Node, number: fx.Node) -> bool:
     if getattr(user.target, "overloadpacket", None) not in _OPS or user.kwargs or user.args[1:] != (number,):
         return False
     first = user.args[0]
-    return isinstance(first, fx.Node) and getattr(traced(first), "dtype", None) in _DTYPES
+    if not isinstance(first, fx.Node) or getattr(traced(first), "dtype", None) not in _DTYPES:
+        return False
+    return traced(first).dim() > 0 or traced(first).is_cuda
 
 
-def _host_function(gm: fx.GraphModule, integers: dict[fx.Node, set[Any]], *wanted: list[fx.Node]) -> Boxed:
+def _host_function(gm: fx.GraphModule, integers: dict[fx.Node, set[Any]], *wanted: list[fx.Node]) -> Body:
     """A function from the graph's inputs to the lists of `wanted` integers."""
     host, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in gm.graph.nodes:
         if node.op == "placeholder" or node in integers:
             copies[node] = host.node_copy(node, copies.__getitem__)
     host.output(fx.map_arg(wanted, copies.__getitem__))
-    return emit(host, gm).load()
+    return Body(emit(host, gm))

@@ -3,10 +3,12 @@
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from fx_fuser.backend import backend
+from fx_fuser.passes.host import recordings
 from fx_fuser.passes.host.device_ints import move_counters
 from fx_fuser.runtime import cuda_graphs
 
@@ -14,43 +16,110 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graph
 STEPS = 5  # one to warm up and one to record; the recording is replayed at once
 
 
-def refusal(function, *shapes_and_devices):
-    with torch._subclasses.FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv()):
-        inputs = [torch.empty(shape, device=device) for shape, device in shapes_and_devices]
-        return cuda_graphs.refusal(make_fx(function)(*inputs))
-
-
-@pytest.mark.parametrize(
-    ("function", "second", "reason"),
-    [
-        (lambda x, y: torch.ops.aten.copy_(x, x @ y), ((4, 4), "cuda"), None),
-        (lambda x, y: x * torch.scalar_tensor(2.0) + y, ((4, 4), "cuda"), None),
-        (lambda x, y: x * y, ((), "cpu"), "is not on the GPU"),
-        (lambda x, y: x * torch.rand(()) + y, ((), "cuda"), "is not on the GPU"),
-        (lambda x, y: torch.ops.aten.nonzero(x) + y, ((), "cuda"), "depends on data"),
-    ],
-)
-def test_only_graphs_that_leave_nothing_to_the_host_are_recorded(function, second, reason):
-    found = refusal(function, ((4, 4), "cuda"), second)
-    assert found is None if reason is None else reason in found
-
-
 @torch.library.custom_op("fx_fuser_tests::count_on_host", mutates_args=["x"], tags=[torch.Tag.cudagraph_unsafe])
 def count_on_host(x: torch.Tensor) -> None:
     x.add_(int(x.max()))
 
 
-def test_an_unsafe_op_is_seen_through_the_wrapper_that_makes_it_functional(device, monkeypatch):
-    reasons, refuse = set(), cuda_graphs.refusal
-    monkeypatch.setattr(cuda_graphs, "refusal", lambda *given: reasons.add(found := refuse(*given)) or found)
+def around_an_unsafe_op(x, w):
+    x.mul_(0.5)
+    count_on_host(x)
+    return (x @ w).sin()
 
-    def fn(x):
-        count_on_host(x)
-        return x * 2
 
-    compiled, x = recorded(fn), torch.ones(4, device=device)
-    assert [compiled(x)[0].item() for _ in range(STEPS)] == [4, 8, 16, 32, 64]
-    assert reasons == {"fx_fuser_tests.count_on_host.default is tagged cudagraph_unsafe"}
+def around_nonzero(x, w):
+    y = (x @ w).relu()
+    return (y * y[y > 0.5].mean()) @ w
+
+
+def around_a_branch(x, w):
+    y = (x @ w).tanh()
+    return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)) @ w
+
+
+def writes_through_a_view_after_a_cut(x, w):
+    row = x[1]
+    count_on_host(y := row @ w)
+    row.add_(y)
+    return x @ w
+
+
+@torch.compiler.nested_compile_region
+def layer(x, w):
+    return (x @ w).tanh() * torch.tensor(2.0)
+
+
+def with_a_region(x, w):
+    return layer(layer(x, w), w) * x.shape[0] ** -0.5
+
+
+CUT = {around_an_unsafe_op: 2, around_nonzero: 2, around_a_branch: 2, writes_through_a_view_after_a_cut: 2}
+
+
+@pytest.fixture
+def pieces(monkeypatch):
+    made, stretch = [], recordings.Stretch
+    monkeypatch.setattr(recordings, "Stretch", lambda **fields: made.append(stretch(**fields)) or made[-1])
+    return made
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("fn", "count"), [*CUT.items(), (with_a_region, 1)])
+def test_a_graph_is_recorded_around_the_hosts_work(fn, count, dynamic, device, pieces, replays):
+    compiled = torch.compile(fn, backend=backend, mode="reduce-overhead", fullgraph=True, dynamic=dynamic)
+    x, w = torch.empty(4, 8, device=device), torch.randn(8, 8, device=device)
+    for _ in range(STEPS):
+        expected = x.normal_().clone()
+        torch.testing.assert_close((compiled(x, w), x), (fn(expected, w), expected), rtol=1e-4, atol=1e-4)
+    assert len(pieces) == count
+    assert len(replays) == (count * (STEPS - 1) if device == "cuda" else 0)
+
+
+@pytest.mark.parametrize("fn", [around_nonzero, around_a_branch])
+def test_a_graph_in_pieces_trains(fn, device):
+    compiled, w = recorded(fn), nn.Parameter(torch.randn(8, 8, device=device))
+    for _ in range(STEPS):
+        x = torch.randn(4, 8, device=device, requires_grad=True)
+        found, expected = (torch.autograd.grad(run(x, w).sum(), (x, w)) for run in (compiled, fn))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
+
+
+def noisy(x):
+    y = F.dropout(x * 2, 0.3) + torch.rand_like(x)
+    return F.dropout(y + torch.poisson(torch.full_like(x, 3.0)), 0.5)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_second_start_finds_the_pieces(trains, device, pieces, empty_graph_cache, replays):
+    x, results = torch.ones(500, device=device, requires_grad=trains), []
+    for _ in range(2):
+        torch.compiler.reset()
+        torch.manual_seed(3)
+        compiled = recorded(noisy)
+        for _ in range(3):
+            y = compiled(x)
+            results.append((y.tolist(), trains and torch.autograd.grad(y.sum(), x)[0].tolist()))
+    assert results[:3] == results[3:] and results[0] != results[1]
+    assert len(pieces) == 2 + trains and counters["aot_autograd"]["autograd_cache_hit"] == 1
+    assert len(replays) == (4 * len(pieces) if device == "cuda" else 0)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("trains", "dynamic"), [(False, False), (True, False), (True, True)])
+def test_replays_draw_eagers_numbers(trains, dynamic, replays):
+    def history(run):
+        seen = []
+        for step in range(2 * STEPS):
+            if step % STEPS == 0:
+                torch.manual_seed(2**63 + step)
+            x = torch.ones(700_000, device="cuda", requires_grad=trains)
+            y = run(x)
+            seen += [y.detach().clone(), *(g.clone() for g in (torch.autograd.grad(y.sum(), x) if trains else ()))]
+        return seen, torch.cuda.default_generators[0].get_offset()
+
+    compiled = torch.compile(noisy, backend=backend, mode="reduce-overhead", dynamic=dynamic)
+    torch.testing.assert_close(history(compiled), history(noisy))
+    assert len(replays) == (2 + trains) * (2 * STEPS - 1)
 
 
 @pytest.fixture
@@ -182,8 +251,8 @@ def test_only_integers_that_size_nothing_leave_the_graph():
         return x[:width] + (position + width), position * 2
 
     gm = make_fx(step, tracing_mode="symbolic")(torch.ones(9), 5, 3)
-    counters, calls = move_counters(gm), []
+    moved, calls = move_counters(gm), []
     gm.recompile()
-    results = counters(lambda inputs: calls.append(inputs[1:]) or gm(*inputs), [torch.ones(9), 20, 4])
+    results = moved(lambda inputs: calls.append(inputs[1:]) or gm(*inputs), [torch.ones(9), 20, 4])
     torch.testing.assert_close(results, [torch.full([4], 25.0), 40])
     assert calls == [[0, 4, torch.tensor(24)]]

@@ -38,7 +38,7 @@ class Compiled:
         return [node.target for graph in self.graphs for node in graph.graph.nodes if node.op == "call_function"]
 
     def reservations(self):
-        return sum(call in (random.reserve_random, random.draw_shifts) for call in self.calls())
+        return sum(call in (random.reserve_random, random.reserve_on_device) for call in self.calls())
 
     def random_on_aten(self):
         return [op for op in self.calls() if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())]

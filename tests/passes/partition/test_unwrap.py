@@ -12,8 +12,8 @@ import fx_fuser
 from fx_fuser.frontend.compiled import compile_graph
 from fx_fuser.options import Options, Settings
 from fx_fuser.passes.graph.aliases import written_places
+from fx_fuser.passes.host.recordings import Piece
 from fx_fuser.passes.pipeline import Context
-from fx_fuser.runtime import cuda_graphs
 from tests.support.watching import assert_close, assert_like_eager, needs_gpu
 from tests.support.writing import add_into, addresses, double_all, negate, swap
 
@@ -243,11 +243,12 @@ def test_triton_launches_write_in_place(device, monkeypatch):
         return [out + before + cache[0]]
 
     def compiler(gm, inputs):
-        compiled = compile_graph(gm, Context(Settings.resolve(Options()))).graph
+        compiled = compile_graph(gm, Context(Settings.resolve(Options(cuda_graphs=True)))).graph
         assert written_places(gm.graph) == {0} and not gm.graph.find_nodes(
             op="call_function", target=aten.clone.default
         )
-        assert cuda_graphs.refusal(gm, device) is None
+        (piece,) = compiled.listing.find(Piece)
+        assert piece.stretch.mutated == {0}
         run = compiled.listing.load()
         return functorch.compile.make_boxed_func(lambda *inputs: run(list(inputs)))
 
@@ -280,7 +281,7 @@ def test_a_model_with_a_triton_kernel_and_a_custom_op_makes_no_clone(mode, caplo
             assert not addresses, "the graph was run, not replayed"
         else:
             assert all(0 <= address - cache.data_ptr() < cache.nbytes for address in addresses)
-    assert "without CUDA graphs" not in caplog.text
+    assert "CUDA graphs, because" not in caplog.text
     report = fx_fuser.explain(decode, cache, total, weight, x)
     calls = [str(fallback.op) for fallback in report.fallbacks]
     assert "writing.add_into.default" in calls and not any("functional" in call for call in calls)
