@@ -4,19 +4,25 @@ That cache knows how to rebuild autograd's wrappers around a saved graph, and ho
 key serves graphs whose tracing reads more than the key names, so we replace the key.
 """
 
+import pickle
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable, SerializableCallable
 from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._inductor.output_code import OutputCode
+from torch.compiler._cache import CacheArtifactManager
 
 from fx_fuser.compat.modes import without_modes
 from fx_fuser.compat.patches import patched, wrapped
+
+__all__ = ["SerializableCallable"]
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -48,6 +54,35 @@ class SavableGraph(OutputCode):
 def is_enabled() -> bool:
     """False where the user has turned torch's own cache of graphs off."""
     return autograd_cache.should_use_local_autograd_cache()
+
+
+def is_compiling_ahead() -> bool:
+    """Whether the caller is `aot_compile`, which wants a result that it can save."""
+    return config.force_autograd_cache and config.bypass_autograd_cache_key
+
+
+@contextmanager
+def for_saving(folder: Path) -> Iterator[None]:
+    """While this lasts the cache finds nothing, and each wrapper keeps its entry if it can have one."""
+    with (
+        redirected(lambda inputs: secrets.token_hex(), lambda key: folder / key),
+        config.patch(enable_autograd_cache=True, strict_autograd_cache=False),
+        CacheArtifactManager.with_fresh_cache(),
+    ):
+        yield
+
+
+def saved_wrapper(wrapper: Any) -> bytes | None:
+    """AOTAutograd's wrapper with the graphs within it, if it was made `for_saving` and all of them could be saved."""
+    bundle = BundledAOTAutogradSerializableCallable
+    try:
+        return bundle.serialize_compile_artifacts(bundle(wrapper)) if getattr(wrapper, "serialize", None) else None
+    except (BypassAOTAutogradCache, pickle.PicklingError, TypeError, AttributeError):
+        return None
+
+
+def loaded_wrapper(saved: bytes) -> Callable[..., Any]:
+    return BundledAOTAutogradSerializableCallable.deserialize_compile_artifacts(saved).compiled_fn
 
 
 def savable(compiler: Callable[..., SavableGraph]) -> Callable[..., Any]:

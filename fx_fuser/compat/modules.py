@@ -47,6 +47,11 @@ def forward_hooks(module: nn.Module | None) -> Iterator[tuple[int, Callable[...,
                 yield number, hook
 
 
+def is_exported(gm: nn.Module) -> bool:
+    """Whether it is the `.module()` of an exported program."""
+    return hasattr(gm, "range_constraints")
+
+
 def exported_keywords(gm: fx.GraphModule) -> list[str]:
     """The keywords that a module was exported with, which it then insists on."""
     return gm._in_spec.child(1).context if isinstance(gm, _StatefulGraphModule) else []

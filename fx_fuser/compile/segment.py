@@ -25,6 +25,7 @@ from fx_fuser.runtime import arguments as args
 from fx_fuser.runtime.devices import Launcher, Runner, device_of
 from fx_fuser.runtime.dispatch import Dispatcher
 from fx_fuser.schedule import default_schedule
+from fx_fuser.toolchain import carried
 
 _log = logging.getLogger(__name__)
 _compiling = threading.RLock()
@@ -98,17 +99,22 @@ class CompiledSegment:
             for output, result in zip(fusion.outputs, results, strict=True)
         )
 
-    def compile(self, sizes: SizeValues, misaligned: frozenset[int] = frozenset()) -> Variant:
+    def compile(
+        self, sizes: SizeValues, misaligned: frozenset[int] = frozenset(), for_all_sizes: bool = False
+    ) -> Variant:
         """The variant that such a call would get next. Nothing is built or kept."""
         verify(self.fusion)
         device, choose = self.device.device, self._choose
         if self.options.autotune and device.type == "cuda":
             choose = partial(fastest_schedule, device=device, compiler=self.options.compiler)
-        return compile_variant(self.fusion, self.labels, sizes, misaligned, self.variants, self.device.target, choose)
+        return compile_variant(
+            self.fusion, self.labels, sizes, misaligned, self.variants, self.device.target, choose, for_all_sizes
+        )
 
     def add(self, variant: Variant, launchers: Sequence[Launcher]) -> None:
         self._dispatcher.add(variant.executable, launchers, self.device)
         self.variants.append(variant)
+        carried.offer(carried.images_of(variant.executable.kernels))
         for kernel in variant.executable.kernels:
             output_code.debug("Output code:\n%s", kernel.source)
         self.run = self._dispatcher.run
@@ -161,6 +167,13 @@ def plan_variants(requests: Sequence[Request]) -> dict[CompiledSegment, Variant]
             except Exception as error:
                 segment.fail(error, sizes, misaligned)
     return fresh
+
+
+def cover_all_sizes(segments: Sequence[CompiledSegment]) -> None:
+    """Give each segment with symbolic sizes the variant that serves them all, without waiting for it to miss."""
+    with _compiling:
+        symbolic = (segment for segment in segments if segment.sources and segment.variants)
+        _build_all({segment: segment.compile(segment.variants[0].seen, for_all_sizes=True) for segment in symbolic})
 
 
 def restore(segments: Sequence[CompiledSegment]) -> None:

@@ -54,6 +54,7 @@ def compile_variant(
     earlier: Sequence[Variant],
     target: Target,
     choose: Chooser,
+    for_all_sizes: bool = False,
 ) -> Variant:
     """The next variant of a fusion, which serves a call with these sizes and these misaligned inputs."""
 
@@ -72,8 +73,10 @@ def compile_variant(
 
     deterministic = torch.are_deterministic_algorithms_enabled()
     if not deterministic:
-        general = len(earlier) >= _SPECIALIZED
+        general = for_all_sizes or len(earlier) >= _SPECIALIZED
         forms = _forms_after(earlier, fusion, sizes, general)
+        if for_all_sizes:
+            forms = {symbol: _varying(symbol, value) for symbol, value in sizes.items()}
         loose = misaligned.union(*(variant.misaligned for variant in earlier)) if misaligned else misaligned
         return narrowed_to(forms, own_sizes(forms, sizes), loose, general)
 

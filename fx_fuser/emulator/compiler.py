@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fx_fuser.codegen.kernel import Kernel, prelude
 from fx_fuser.errors import ToolchainError
-from fx_fuser.toolchain import cache, toolkit
+from fx_fuser.toolchain import cache, carried, toolkit
 from fx_fuser.toolchain.workspace import open_library, workspace
 
 HOST_HEADERS = Path(__file__).with_name("host")
@@ -71,11 +71,13 @@ def runtime() -> ctypes.CDLL:
 @functools.cache
 def _load_runtime() -> ctypes.CDLL:
     source = _headers(RUNTIME_HEADERS)
-    key = cache.key(_compiler_identity(), *COMMON_FLAGS, *RUNTIME_FLAGS, source)
-    image = cache.load(key)
-    if image is None:
-        image = _compile(source, RUNTIME_FLAGS)
-        cache.store([key], image)
+    portable = carried.image_key(str(platform.libc_ver()), *COMMON_FLAGS, *RUNTIME_FLAGS, source)
+    if (image := carried.find(portable)) is None:
+        key = cache.key(_compiler_identity(), portable)
+        if (image := cache.load(key)) is None:
+            image = _compile(source, RUNTIME_FLAGS)
+            cache.store([key], image)
+    carried.note_image(None, portable, image)
     return open_library(image, _GlobalLibrary)
 
 
@@ -83,13 +85,17 @@ def entries(kernels: Sequence[Kernel], optimization: str) -> list[Entry]:
     """Load the kernels, first building in one translation unit those that the cache lacks."""
     runtime()
     flags = (optimization, *KERNEL_FLAGS)
-    keys = {kernel: cache.key(_kernel_context(), *flags, kernel.name, kernel.source) for kernel in kernels}
-    images = {kernel: image for kernel, key in keys.items() if (image := cache.load(key))}
+    portable = {kernel: carried.image_key(_kernel_context(), *flags, kernel.name, kernel.source) for kernel in kernels}
+    images = {kernel: image for kernel, key in portable.items() if (image := carried.find(key))}
+    keys = {kernel: cache.key(_compiler_identity(), key) for kernel, key in portable.items() if kernel not in images}
+    images |= {kernel: image for kernel, key in keys.items() if (image := cache.load(key))}
     if missing := [kernel for kernel in keys if kernel not in images]:
         units = {kernel.name: _unit(kernel) for kernel in missing}
         image = _compile("\n".join([_kernel_prelude(), *units.values()]), flags)
         cache.store([keys[kernel] for kernel in missing], image)
         images |= dict.fromkeys(missing, image)
+    for kernel, image in images.items():
+        carried.note_image(kernel, portable[kernel], image)
     libraries = {image: open_library(image) for image in set(images.values())}
     return [_entry(libraries[images[kernel]], kernel.name) for kernel in kernels]
 
@@ -114,12 +120,12 @@ def _kernel_prelude() -> str:
 
 @functools.cache
 def _kernel_context() -> str:
-    return cache.key(_compiler_identity(), *COMMON_FLAGS, _kernel_prelude())
+    return cache.key(str(platform.libc_ver()), *COMMON_FLAGS, _kernel_prelude())
 
 
 @functools.cache
 def _compiler_identity() -> str:
-    return f"{platform.machine()} {platform.libc_ver()} {_run_compiler('--version')}"
+    return _run_compiler("--version")
 
 
 def _compile(source: str, flags: Sequence[str]) -> bytes:

@@ -23,6 +23,7 @@ from fx_fuser.compat.patches import MissingTarget
 from fx_fuser.errors import ToolchainError
 from fx_fuser.frontend.cache_key import CapturedKey
 from fx_fuser.toolchain import cache as disk
+from fx_fuser.toolchain import carried
 from fx_fuser.toolchain.workspace import workspace
 
 _log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def before_tracing(key: CapturedKey) -> Iterator[bool]:
 
     def folder_of(name: str) -> Path:
         if name not in unpacked:
-            archive = disk.load(name)
+            archive = _read(name)
             unpacked[name] = pickle.loads(archive) if archive else {}
             for file, content in unpacked[name].items():
                 (folder / file).write_bytes(content)
@@ -59,13 +60,20 @@ def before_tracing(key: CapturedKey) -> Iterator[bool]:
             if key.new_guards():
                 _log.info("a graph will be traced again, because tracing fixed a float or the inputs' overlap")
             else:
-                disk.store([name], pickle.dumps(files))
+                _write(name, pickle.dumps(files))
+
+
+@contextmanager
+def for_saving() -> Iterator[bool]:
+    """While this lasts, AOTAutograd's wrapper keeps what `aot_compile` will save, and no cache is asked."""
+    with workspace() as folder, aot_cache.for_saving(folder):
+        yield True
 
 
 def load(key: str) -> Any:
     """What `store` was given, or None."""
     try:
-        return from_bytes(saved) if (saved := disk.load(key)) else None
+        return from_bytes(saved) if (saved := _read(key)) else None
     except (pickle.UnpicklingError, AttributeError, ImportError) as error:  # it names what this process lacks
         _log.info("a cached graph is compiled again, because %s", error)
         return None
@@ -73,7 +81,18 @@ def load(key: str) -> Any:
 
 def store(key: str, value: object) -> None:
     if (saved := to_bytes(value)) is not None:
-        disk.store([key], saved)
+        _write(key, saved)
+
+
+def _read(key: str) -> bytes | None:
+    if saved := disk.load(key) or carried.find(key):
+        carried.offer({key: saved})
+    return saved
+
+
+def _write(key: str, saved: bytes) -> None:
+    disk.store([key], saved)
+    carried.offer({key: saved})
 
 
 def to_bytes(value: object) -> bytes | None:

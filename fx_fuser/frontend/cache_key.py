@@ -9,7 +9,7 @@ import enum
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from pathlib import Path
@@ -93,6 +93,14 @@ def traced_key(gm: fx.GraphModule, context: Context) -> str:
     modes = torch.get_default_dtype(), torch.get_deterministic_debug_mode(), torch.compiler.config.cache_key_tag
     texts = [*writer.graph(gm), repr(context), repr(modes), torch.backends.cuda.matmul.fp32_precision]
     return disk.key("traced graph", *texts, *writer.surroundings(context.settings))
+
+
+def machine(settings: Settings, devices: Iterable[torch.device]) -> str:
+    """A key for the software and the GPUs. It is the same on another machine that has the same of each."""
+    used = sorted((device for device in devices if device.type == settings.device_type), key=str)
+    gpus = [(device_of(d).target, d.type == "cuda" and torch.cuda.get_device_name(d)) for d in used]
+    build = torch.__version__, torch.version.git_version, sys.version_info[:2]
+    return disk.key(_source_digest(), repr((build, settings, gpus)))
 
 
 def shared_layouts(inputs: Sequence[Any]) -> list[list[tuple[Any, ...]]]:
@@ -180,11 +188,8 @@ class _Writer:
 
     def surroundings(self, settings: Settings) -> list[str]:
         """The software, the GPUs and the symbols' ranges, for what has been written so far."""
-        used = sorted((device for device in self._devices if device.type == settings.device_type), key=str)
-        gpus = [(device_of(d).target, d.type == "cuda" and torch.cuda.get_device_name(d)) for d in used]
-        build = torch.__version__, torch.version.git_version, Path(torch.__file__).stat().st_mtime_ns, sys.version
         ranges = [f"{symbol} {tracing.value_range(symbol, self.shape_env)}" for symbol in self.symbols]
-        return [_source_digest(), repr((build, settings, gpus)), *ranges]
+        return [machine(settings, self._devices), *ranges]
 
     def _tensor(self, x: torch.Tensor) -> str:
         self._devices.add(x.device)
@@ -259,4 +264,4 @@ def _is_torchs_own(x: Any) -> bool:
 def _source_digest() -> str:
     package = Path(__file__).parents[1]
     files = {path.resolve() for folder in (package, package / "passes") for path in folder.rglob("*.py")}
-    return disk.key(*(path.read_text(encoding="utf-8") for path in sorted(files)))
+    return disk.key(*sorted(path.read_text(encoding="utf-8") for path in files))

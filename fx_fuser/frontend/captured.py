@@ -31,13 +31,17 @@ _log = logging.getLogger("fx_fuser")
 
 
 def compile_captured(
-    gm: fx.GraphModule, examples: Sequence[Any], settings: Settings, observer: Observer | None = None
+    gm: fx.GraphModule,
+    examples: Sequence[Any],
+    settings: Settings,
+    observer: Observer | None = None,
+    keep: Callable[[Traced], None] = lambda traced: None,
 ) -> Callable[..., Any]:
-    """The function that Dynamo calls in the graph's place."""
+    """The function that Dynamo calls in the graph's place. `keep` is given what each tracing made."""
     if not uses_streams(gm):
-        return _compile_on_one_stream(gm, examples, settings, observer)
+        return _compile_on_one_stream(gm, examples, settings, observer, keep)
     # Recordings share one pool of memory, so two of them must not run at once.
-    backend = partial(_compile_on_one_stream, settings=settings.without_replays(), observer=observer)
+    backend = partial(_compile_on_one_stream, settings=settings.without_replays(), observer=observer, keep=keep)
     try:
         return on_streams(gm, backend)
     except Exception as error:
@@ -47,7 +51,11 @@ def compile_captured(
 
 @collector_paused()
 def _compile_on_one_stream(
-    gm: fx.GraphModule, examples: Sequence[Any], settings: Settings, observer: Observer | None
+    gm: fx.GraphModule,
+    examples: Sequence[Any],
+    settings: Settings,
+    observer: Observer | None,
+    keep: Callable[[Traced], None],
 ) -> Callable[..., Any]:
     def on_aten(reason: str, *inputs: Any) -> Any:
         if observer and observer.ran_on_aten and any(isinstance(x, torch.Tensor) and x.dim() for x in inputs):
@@ -59,7 +67,8 @@ def _compile_on_one_stream(
             return partial(on_aten, reason)
         pipeline.apply(pipeline.CAPTURED, gm.graph, pipeline.Context(settings))
         gm.recompile()
-        return _entry(trace(gm, examples, settings, observer), examples, on_aten)
+        keep(traced := trace(gm, examples, settings, observer))
+        return entry(traced, shared_layouts(examples), would_act_on_ops(examples), on_aten)
     except Exception as error:
         if is_for_dynamo(error):
             raise
@@ -81,12 +90,15 @@ def refusal(gm: fx.GraphModule, examples: Sequence[Any], settings: Settings) -> 
     return None
 
 
-def _entry(traced: Traced, examples: Sequence[Any], on_aten: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that checks what Dynamo's guards leave out, and runs the graph."""
+def entry(traced: Traced, overlaps: object, needs_wrapper: bool, on_aten: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that checks what Dynamo's guards leave out, and runs the graph.
+
+    `overlaps` is the `shared_layouts` of the examples.
+    """
     first = traced.graphs[0]
     aligned, run, wrapped = sorted(first.graph.aligned), first.run, traced.call
-    overlaps = shared_layouts(examples) if first.graph.has_synthetic_base else None
-    writes = None if would_act_on_ops(examples) else first.counted_writes
+    overlaps = overlaps if first.graph.has_synthetic_base else None
+    writes = None if needs_wrapper else first.counted_writes
 
     def check(inputs: Sequence[Any]) -> None:
         if is_forward_ad_on() and any(map(is_dual, inputs)):

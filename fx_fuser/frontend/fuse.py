@@ -6,6 +6,7 @@ gradient. Its first node checks that. Any other call goes through `torch.compile
 
 import copy
 import inspect
+import io
 import logging
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import wraps
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -25,10 +26,13 @@ from fx_fuser.compat.internals import tree_leaves
 from fx_fuser.compat.modules import TreeSpec, tree_flatten, tree_unflatten
 from fx_fuser.compat.tensors import is_strided_memory, is_transforming
 from fx_fuser.compile.failures import report_failure
+from fx_fuser.compile.segment import CompiledSegment
+from fx_fuser.frontend.archive import Archive, read_archive, write_archive
 from fx_fuser.frontend.captured import refusal
 from fx_fuser.frontend.tracing import Runnable, trace
 from fx_fuser.options import Options, Settings, parse_options
 from fx_fuser.passes.graph.aliases import written_places
+from fx_fuser.passes.host.emit import Body
 from fx_fuser.runtime.arguments import ArgumentError, is_lazy
 from fx_fuser.runtime.checks import Unserved, WrittenInputs
 from fx_fuser.target import VECTOR_BYTES
@@ -53,10 +57,45 @@ def fuse(gm: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> f
     if isinstance(gm, FusedModule):
         gm = gm.original
     try:
-        return FusedModule(gm, *_fused_graph(gm, tuple(example_inputs), chosen), chosen)
+        graph, constants = _fused_graph(gm, tuple(example_inputs), chosen)
     except _NoSingleGraph as reason:
         _log.info("every call will go through torch.compile, because %s", reason)
-        return FusedModule(gm, _delegating_graph(len(example_inputs)), {}, chosen)
+        graph, constants = _delegating_graph(len(example_inputs)), {}
+    return FusedModule(gm, graph, constants, chosen, _Examples.of(example_inputs))
+
+
+def load_fused(archive: bytes, original: Any, examples: Sequence[Any], devices: Sequence[str]) -> Any:
+    """A fused module from its pickle, which names this function. Its kernels are in `archive`, and are not built."""
+    saved = read_archive(archive)
+    gm = torch.export.load(io.BytesIO(saved.parts["exported"])).module() if original is None else original
+    return fuse(gm, _Examples(examples, devices).allocated(), **asdict(saved.options))
+
+
+@dataclass(frozen=True, slots=True)
+class _Examples:
+    """The example inputs without their data."""
+
+    values: Sequence[Any]  # each tensor is on the meta device
+    devices: Sequence[str]  # where each distinct one was
+
+    @classmethod
+    def of(cls, examples: Sequence[Any]) -> "_Examples":
+        tensors = {id(x): x for x in tree_leaves(examples) if isinstance(x, torch.Tensor)}
+        devices = [str(x.device) for x in tensors.values()]
+        return cls(cls(examples, ["meta"] * len(devices)).allocated(), devices)
+
+    def allocated(self) -> Sequence[Any]:
+        leaves, structure = tree_flatten(self.values)
+        tensors = {id(x): x for x in leaves if isinstance(x, torch.Tensor)}
+        made = {key: _empty_like(x, device) for (key, x), device in zip(tensors.items(), self.devices, strict=True)}
+        return tree_unflatten([made.get(id(x), x) for x in leaves], structure)
+
+
+def _empty_like(x: torch.Tensor, device: str) -> torch.Tensor:
+    """A tensor that is not strided never gets a graph of its own, so any example will do for it."""
+    layout = (x.shape, x.stride()) if is_strided_memory(x) and not x.is_quantized else ((), ())
+    dtype = torch.uint8 if x.is_quantized else x.dtype
+    return torch.empty_strided(*layout, dtype=dtype, device=device, requires_grad=x.requires_grad)
 
 
 class _NoSingleGraph(Exception):
@@ -71,12 +110,19 @@ class FusedModule(fx.GraphModule):
     original: fx.GraphModule
     compiled: Callable[..., Any]
 
-    def __init__(self, original: fx.GraphModule, graph: fx.Graph, constants: Mapping[str, Any], options: Options):
+    def __init__(
+        self,
+        original: fx.GraphModule,
+        graph: fx.Graph,
+        constants: Mapping[str, Any],
+        options: Options,
+        examples: _Examples,
+    ):
         super().__init__(nn.Module(), fx.Graph(), "FusedModule")
         modules.share_state(self, original)
         vars(self).update(constants)
         vars(self).update(original=original, compiled=_compile(original, options))
-        self._constants, self._options = constants, options
+        self._constants, self._options, self._examples = constants, options, examples
         self.graph = graph
 
     def recompile(self) -> Any:
@@ -106,10 +152,27 @@ class FusedModule(fx.GraphModule):
     def _standing_for(self, original: fx.GraphModule) -> "FusedModule":
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.graph, {}))
-        return FusedModule(original, graph, self._constants, self._options)
+        return FusedModule(original, graph, self._constants, self._options, self._examples)
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a fused module holds loaded kernels and cannot be pickled: save its state_dict instead")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The original module as torch pickles it, and the kernels. Loading fuses it again, so any release can."""
+        segments = [node.target.segment for node in self.graph.nodes if hasattr(node.target, "segment")]
+        for body in (value for value in self._constants.values() if isinstance(value, Body)):
+            segments += body.listing.find(CompiledSegment)
+        parts = {"exported": _exported(self.original, self._examples)} if modules.is_exported(self.original) else {}
+        archive = write_archive(Archive(self._options, {}, parts), segments)
+        return load_fused, (archive, None if parts else self.original, self._examples.values, self._examples.devices)
+
+
+def _exported(gm: fx.GraphModule, examples: _Examples) -> bytes:
+    """A module from `torch.export` in that one's own file, as it cannot be pickled. Its symbolic sizes stay so."""
+    inputs, sizes, file = examples.allocated(), torch.export.ShapesCollection(), io.BytesIO()
+    for x, node in zip(tree_leaves(inputs), gm.graph.find_nodes(op="placeholder"), strict=True):
+        if isinstance(x, torch.Tensor):
+            shape = enumerate(node.meta["val"].shape)
+            sizes[x] = {axis: torch.export.Dim.AUTO for axis, size in shape if isinstance(size, torch.SymInt)}
+    torch.export.save(torch.export.export(gm, *_call(gm, inputs), dynamic_shapes=sizes), file)
+    return file.getvalue()
 
 
 def _call(gm: fx.GraphModule, args: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,8 +1,8 @@
 """Driving AOTAutograd, which traces a graph and calls back for each ATen graph: one, or two for training."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from fx_fuser.compat import aot_autograd, aot_cache
 from fx_fuser.compat.cuda_graph_trees import static_inputs
 from fx_fuser.compat.tensors import has_symbolic_layout
 from fx_fuser.compat.tracing import count_size_guards
-from fx_fuser.compile.segment import Request, prepare
+from fx_fuser.compile.segment import CompiledSegment, Request, cover_all_sizes, prepare
 from fx_fuser.frontend import cache
 from fx_fuser.frontend.cache_key import NoKey, captured_key, traced_key
 from fx_fuser.frontend.compiled import CompiledGraph, compile_graph
@@ -58,21 +58,26 @@ def trace(
     gm: fx.GraphModule, examples: Sequence[Any], settings: Settings, observer: Observer | None, use_cache: bool = True
 ) -> Traced:
     """Trace and compile `gm`, or find that done in the cache."""
-    use_cache = use_cache and observer is None and aot_cache.is_enabled()
+    to_save = aot_cache.is_compiling_ahead()
+    use_cache = use_cache and observer is None and aot_cache.is_enabled() and not to_save
     key = _key(partial(captured_key, gm, examples, settings), "before", settings) if use_cache else None
     loader = _Loader(settings, observer)
     steps = _Steps(gm, settings, loader, keyed_after_tracing=use_cache and (not key or key.has_floats))
-    with cache.before_tracing(key) if key else nullcontext(False) as is_keyed:
-        token = _loader.set(loader)
-        try:
-            call = steps.trace_and_compile(examples, aot_cache.savable if is_keyed else lambda compiler: compiler)
-        finally:
-            _loader.reset(token)
+    keeping = cache.for_saving() if to_save else cache.before_tracing(key) if key else nullcontext(False)
+    with keeping as is_keyed, loader.active():
+        call = steps.trace_and_compile(examples, aot_cache.savable if is_keyed else lambda compiler: compiler)
     if observer and observer.compiled:
         for runnable in loader.graphs:
             assert runnable.fused
             observer.compiled(runnable.graph.role, runnable.fused)
     return Traced(call, loader.graphs)
+
+
+def load_traced(saved: bytes, settings: Settings) -> Traced:
+    """What `trace` gave `aot_compile` in another process."""
+    loader = _Loader(settings, None)
+    with loader.active():
+        return Traced(aot_cache.loaded_wrapper(saved), loader.graphs)
 
 
 class _Loader:
@@ -82,6 +87,14 @@ class _Loader:
         self.graphs: list[Runnable] = []
         self._observer = observer
         self._recorder = cuda_graphs.Recorder() if settings.replays and settings.device_type == "cuda" else None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _loader.set(self)
+        try:
+            yield
+        finally:
+            _loader.reset(token)
 
     def load(
         self,
@@ -164,7 +177,10 @@ class _Steps:
         writes = aot_autograd.written_inputs(self._gm, gm) if role == "inference" else None
         counters = move_counters(gm) if role == "inference" and replays else None
         graph, fused = self._cached_or_compiled(gm, context)
-        if role != "forward":  # a build's time is mostly fixed, so a forward waits for its backward
+        if aot_cache.is_compiling_ahead():  # where it is loaded there may be no compiler for new sizes
+            prepare(self._unbuilt)
+            cover_all_sizes(graph.listing.find(CompiledSegment))
+        elif role != "forward":  # a build's time is mostly fixed, so a forward waits for its backward
             prepare(self._unbuilt)
             for key, unsaved in self._unsaved.items():
                 cache.store(key, unsaved)

@@ -1,5 +1,6 @@
 """Finds each kernel in memory, on disk or nowhere, and compiles those of the last kind."""
 
+import functools
 import logging
 import os
 import threading
@@ -7,17 +8,17 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 
 from fx_fuser.codegen.kernel import Kernel, prelude
 from fx_fuser.errors import MissingCompilerError, ToolchainError
 from fx_fuser.target import Target
-from fx_fuser.toolchain import cache, jobs, toolkit, workspace
+from fx_fuser.toolchain import cache, carried, jobs, nvcc, nvrtc, toolkit, workspace
 from fx_fuser.toolchain.compiler import Compiler, Launcher
 from fx_fuser.toolchain.nvcc import Nvcc
-from fx_fuser.toolchain.nvrtc import find_nvrtc
+from fx_fuser.toolchain.nvrtc import Nvrtc, find_nvrtc
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ def build(kernels: Sequence[Kernel], target: Target, compiler: CompilerName = "a
     if not all(kernel in loaded for kernel in kernels):
         with _lock:
             if missing := [kernel for kernel in dict.fromkeys(kernels) if kernel not in loaded]:
+                loaded.update(_load_carried(compiler, missing, target))
+            if missing := [kernel for kernel in missing if kernel not in loaded]:
                 loaded.update(_load_with(compiler, missing, target))
     return [loaded[kernel] for kernel in kernels]
 
@@ -68,6 +71,40 @@ def choose(name: CompilerName) -> Compiler:
         with suppress(ToolchainError):
             return find_nvrtc()
     return Nvcc(found)
+
+
+def _load_carried(name: CompilerName, kernels: list[Kernel], target: Target) -> dict[Kernel, Launcher]:
+    """Those whose images came from another process. This needs no compiler."""
+    launchers: dict[Kernel, Launcher] = {}
+    for kind in (kind for kind in (Nvcc, Nvrtc) if name in ("auto", kind.name.lower())):
+        images: dict[bytes | None, list[Kernel]] = defaultdict(list)
+        for kernel in (kernel for kernel in kernels if kernel not in launchers):
+            images[carried.find(_image_key(kind.name, kernel, target))].append(kernel)
+        for image, members in images.items():
+            try:
+                launchers |= _launchers(kind, image, members, target) if image else {}
+            except ToolchainError as error:
+                log.info("%d kernels that were carried here are built again, because %s", len(members), error)
+    return launchers
+
+
+def _launchers(compiler: Any, image: bytes, kernels: list[Kernel], target: Target) -> dict[Kernel, Launcher]:
+    launchers = dict(zip(kernels, compiler.load(image, kernels, target), strict=True))
+    for kernel in kernels:
+        carried.note_image(kernel, _image_key(compiler.name, kernel, target), image)
+    return launchers
+
+
+def _image_key(compiler: str, kernel: Kernel, target: Target) -> str:
+    return carried.image_key(compiler, _image_context(target.arch), repr(kernel))
+
+
+@functools.cache
+def _image_context(arch: int) -> str:
+    """The driver is known to run what torch's own CUDA builds, so that version counts."""
+    return cache.key(
+        repr((torch.version.cuda, nvcc.flags(arch), nvrtc.flags(arch))), prelude(), nvcc.LAUNCH_HEADER.read_text()
+    )
 
 
 def _load_with(name: CompilerName, kernels: list[Kernel], target: Target) -> dict[Kernel, Launcher]:
@@ -113,7 +150,7 @@ def _load(kernels: list[Kernel], target: Target, compiler: Compiler) -> dict[Ker
 
     launchers: dict[Kernel, Launcher] = {}
     for image, members in images.items():
-        launchers.update(zip(members, compiler.load(image, members, target), strict=True))
+        launchers |= _launchers(compiler, image, members, target)
     return launchers
 
 

@@ -91,7 +91,8 @@ class Nvcc:
                 raise self._failure(kernels, error) from None
             return (folder / f"{name}.so").read_bytes()
 
-    def load(self, image: bytes, kernels: Sequence[Kernel], target: Target) -> list[Launcher]:
+    @staticmethod
+    def load(image: bytes, kernels: Sequence[Kernel], target: Target) -> list[Launcher]:
         # Not PyDLL: a launch blocks while the GPU's queue is full, and what would drain it may be waiting for the GIL.
         # No argtypes either: ctypes passes bytes as a pointer and returns an int by default, and is faster that way.
         library = open_library(image, ctypes.CDLL)

@@ -40,7 +40,8 @@ class Nvrtc:
         finally:
             self.api.nvrtcDestroyProgram(program)
 
-    def load(self, image: bytes, kernels: Sequence[Kernel], target: Target) -> list[Launcher]:
+    @staticmethod
+    def load(image: bytes, kernels: Sequence[Kernel], target: Target) -> list[Launcher]:
         return [DriverLauncher(image, kernel, target) for kernel in kernels]
 
 

@@ -1,6 +1,5 @@
 import copy
 import logging
-import pickle
 
 import pytest
 import torch
@@ -174,8 +173,6 @@ def test_a_copy_has_its_own_parameters(device):
         expected = model(x)
         model.linear.weight.zero_()
         assert_close(twin(x), expected)
-    with pytest.raises(TypeError, match="state_dict"):
-        pickle.dumps(fused)
 
 
 def test_a_fused_module_can_be_explained(device):
