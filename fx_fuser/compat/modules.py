@@ -49,7 +49,7 @@ def forward_hooks(module: nn.Module | None) -> Iterator[tuple[int, Callable[...,
 
 def is_exported(gm: nn.Module) -> bool:
     """Whether it is the `.module()` of an exported program."""
-    return hasattr(gm, "range_constraints")
+    return isinstance(gm, _StatefulGraphModule)
 
 
 def exported_keywords(gm: fx.GraphModule) -> list[str]:

@@ -74,10 +74,11 @@ def test_the_report_has_each_run_of_a_body(fn, runs, device):
 def test_a_region_is_compiled_once_for_all_its_calls_and_sizes(device, monkeypatch):
     roles, fuse = [], compiled.fuse_segments
     monkeypatch.setattr(compiled, "fuse_segments", lambda g, c, guarded: roles.append(c.role) or fuse(g, c, guarded))
-    fast = torch.compile(nested, backend="fx_fuser", fullgraph=True, dynamic=True)
+    fast = torch.compile(nested, backend="fx_fuser", fullgraph=True)
     with torch.no_grad():
         for rows in (5, 11):
-            x, w = inputs(device, rows)
+            x, w = (x.detach() for x in inputs(device, rows))
+            torch._dynamo.mark_dynamic(x, 0)
             torch.testing.assert_close(fast(x, w), nested(x, w), rtol=1e-4, atol=1e-4)
     assert roles == ["body", "inference"]
 

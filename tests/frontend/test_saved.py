@@ -116,7 +116,11 @@ def test_what_cannot_be_loaded_says_why(change, message):
 @pytest.mark.parametrize("exported", [False, True])
 def test_a_fused_module_is_pickled_with_its_state(exported, device):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()).to(device), torch.randn(8, 4, device=device).t()
-    gm = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}]).module() if exported else torch.fx.symbolic_trace(model)
+    gm = (
+        torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}]).module()
+        if exported
+        else torch.fx.symbolic_trace(model)
+    )
     fused = fx_fuser.fuse(gm, [x], exact_math=True)
     loaded = pickle.loads(pickle.dumps(fused))
     with torch.no_grad():
