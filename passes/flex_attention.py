@@ -42,12 +42,14 @@ class FlexKernel:
 
 def run_flex(kernel: FlexKernel, operands: list[Any], layouts: list[Any]) -> dict[int, Any]:
     """The results that are used, nested as the op nests them. The kernel is built for the traced layouts."""
-    laid_out = (
-        with_strides(checked_result(x, "an operand of flex_attention", *layout, False), layout[-1]) if layout else x
-        for x, layout in zip(operands, layouts, strict=True)
-    )
+    for place, layout in enumerate(layouts):
+        x = operands[place]
+        if layout and not (type(x) is Tensor and x.dtype is layout[0] and x.stride() == layout[-1]):
+            dtype, device, shape, strides = layout
+            x = checked_result(x, "an operand of flex_attention", dtype, device, shape, strides, False)
+            operands[place] = with_strides(x, strides)
     nested: dict[int, Any] = {}
-    for (*outer, last), result in zip(kernel.results, kernel.graph.run(*laid_out), strict=True):
+    for (*outer, last), result in zip(kernel.results, kernel.graph.run(operands), strict=True):
         reduce(lambda level, place: level.setdefault(place, {}), outer, nested)[last] = result
     return nested
 

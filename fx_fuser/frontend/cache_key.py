@@ -232,7 +232,8 @@ class _TracedWriter(_Writer):
             return value.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes().hex()
 
     def meta(self, node: fx.Node) -> str:
-        origins = node.meta.get("original_aten"), node.meta.get("desc")
+        op = node.meta.get("original_aten")
+        origins = op.name() if isinstance(op, HigherOrderOperator) else op, node.meta.get("desc")
         example = node.meta.get("val")
         return f"{super().meta(node)} {origins} {'' if isinstance(example, fx.GraphModule) else self.value(example)}"
 

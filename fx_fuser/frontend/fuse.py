@@ -171,7 +171,7 @@ def _exported(gm: fx.GraphModule, examples: _Examples) -> bytes:
         if isinstance(x, torch.Tensor):
             shape = enumerate(node.meta["val"].shape)
             sizes[x] = {axis: torch.export.Dim.AUTO for axis, size in shape if isinstance(size, torch.SymInt)}
-    torch.export.save(torch.export.export(gm, *_call(gm, inputs), dynamic_shapes=sizes), file)
+    torch.export.save(torch.export.export(gm, *_call(gm, inputs), dynamic_shapes=sizes), file)  # type: ignore[arg-type]
     return file.getvalue()
 
 

@@ -104,7 +104,7 @@ class _Splitter:
         with graph.inserting_before(node):
             size = [self._sizes.spell(expression(extent)) for extent in result.shape]
             state = self._share(sampler) if self._replayed else self._reserve(sampler, size)
-            arguments = (*state, size, list(sampler.order), sampler.threads, sampler.width, *sampler.parameters)
+            arguments: Any = (*state, size, list(sampler.order), sampler.threads, sampler.width, *sampler.parameters)
             sample = graph.call_function(sampler.op, arguments, {"dtype": result.dtype})
             sample.meta = {**node.meta, "val": result}
             if node.target is aten.native_dropout.default:

@@ -71,6 +71,15 @@ def test_it_is_a_library_call_between_our_kernels():
     assert report.kernels and not report.fallbacks
 
 
+def test_its_graph_has_the_same_key_each_time(device, empty_graph_cache, monkeypatch):
+    monkeypatch.setattr(flex, "DEVICE_TYPES", ())
+    case = inputs(device, 130)
+    for _ in range(2):
+        torch.compiler.reset()
+        torch.testing.assert_close(torch.compile(attend, backend="fx_fuser")(*case), attend(*case))
+        monkeypatch.setattr(compiled, "fuse_segments", None)
+
+
 @needs_gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_a_second_start_compiles_nothing(mode, empty_graph_cache, monkeypatch):

@@ -46,7 +46,7 @@ def writes_through_a_view_after_a_cut(x, w):
 
 @torch.compiler.nested_compile_region
 def layer(x, w):
-    return (x @ w).tanh() * torch.tensor(2.0)
+    return (x @ w).tanh() * 2
 
 
 def with_a_region(x, w):
