@@ -26,7 +26,7 @@ def own_names(tree):
 
 
 def private_uses(tree):
-    own = set(own_names(tree))
+    own = {*own_names(tree), "_replace"}  # that of a NamedTuple is public
     for node in ast.walk(tree):
         match node:
             case ast.Import(names=names):
