@@ -8,7 +8,7 @@ same function go dynamic, and then give up.
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -51,6 +51,11 @@ def compiled_aside(
         for code, guards in _cached():
             _, old = before.get(id(code), (code, []))
             _forget(code, [guard for guard in guards if guard not in old], is_shared=bool(old))
+
+
+def with_own_cache(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of a closure with a code object of its own, since Dynamo limits the compilations of each."""
+    return FunctionType(fn.__code__.replace(), fn.__globals__, closure=fn.__closure__)
 
 
 def graph_break_of(gm: fx.GraphModule) -> str | None:

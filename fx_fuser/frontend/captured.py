@@ -35,13 +35,13 @@ def compile_captured(
     examples: Sequence[Any],
     settings: Settings,
     observer: Observer | None = None,
-    keep: Callable[[Traced], None] = lambda traced: None,
+    keep: Callable[[Traced], None] | None = None,
 ) -> Callable[..., Any]:
-    """The function that Dynamo calls in the graph's place. `keep` is given what each tracing made."""
+    """The function that Dynamo calls in the graph's place. `keep` is given the traced graph, if it is one."""
     if not uses_streams(gm):
         return _compile_on_one_stream(gm, examples, settings, observer, keep)
     # Recordings share one pool of memory, so two of them must not run at once.
-    backend = partial(_compile_on_one_stream, settings=settings.without_replays(), observer=observer, keep=keep)
+    backend = partial(_compile_on_one_stream, settings=settings.without_replays(), observer=observer)
     try:
         return on_streams(gm, backend)
     except Exception as error:
@@ -55,7 +55,7 @@ def _compile_on_one_stream(
     examples: Sequence[Any],
     settings: Settings,
     observer: Observer | None,
-    keep: Callable[[Traced], None],
+    keep: Callable[[Traced], None] | None = None,
 ) -> Callable[..., Any]:
     def on_aten(reason: str, *inputs: Any) -> Any:
         if observer and observer.ran_on_aten and any(isinstance(x, torch.Tensor) and x.dim() for x in inputs):
@@ -67,7 +67,9 @@ def _compile_on_one_stream(
             return partial(on_aten, reason)
         pipeline.apply(pipeline.CAPTURED, gm.graph, pipeline.Context(settings))
         gm.recompile()
-        keep(traced := trace(gm, examples, settings, observer))
+        traced = trace(gm, examples, settings, observer)
+        if keep:
+            keep(traced)
         return entry(traced, shared_layouts(examples), would_act_on_ops(examples), on_aten)
     except Exception as error:
         if is_for_dynamo(error):

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import wraps
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fx_fuser.backend import backend
 from fx_fuser.compat import modules
+from fx_fuser.compat.dynamo_cache import with_own_cache
 from fx_fuser.compat.internals import tree_leaves
 from fx_fuser.compat.modules import TreeSpec, tree_flatten, tree_unflatten
 from fx_fuser.compat.tensors import is_strided_memory, is_transforming
@@ -186,9 +186,7 @@ def _compile(gm: fx.GraphModule, options: Options) -> Callable[..., Any]:
     def call(args: Any, kwargs: Any) -> Any:
         return gm(*args, **kwargs)
 
-    # Dynamo limits the compilations of each code object, so each module gets its own.
-    own = FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-    compiled = torch.compile(own, backend=backend, options=asdict(options))
+    compiled = torch.compile(with_own_cache(call), backend=backend, options=asdict(options))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         return compiled(args, kwargs) if kwargs else compiled(*_call(gm, args))

@@ -8,13 +8,14 @@ Anywhere else the graph is compiled again on its first call, and the kernels tha
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from fx_fuser.compat import aot_cache
+from fx_fuser.compat.dynamo_cache import with_own_cache
 from fx_fuser.compile.segment import CompiledSegment
 from fx_fuser.errors import FuserError
 from fx_fuser.frontend import cache as graph_cache
@@ -51,17 +52,19 @@ def compile_to_save(gm: fx.GraphModule, examples: Sequence[Any], settings: Setti
     values = (node.meta.get("example_value") for node in gm.graph.nodes)
     devices = sorted({str(x.device) for x in values if isinstance(x, torch.Tensor)})
     manifest: dict[str, Any] = {"devices": devices, "compiled_for": _machine(settings, devices)}
+    if uses_streams(gm):
+        raise FuserError("a function that uses streams cannot be saved, since they exist only in this process")
     try:
         manifest["graph"] = write_graph(gm)
     except NotPortable as reason:
         manifest["no_graph"] = str(reason)
     kept: list[Traced] = []
-    is_whole, overlaps = not uses_streams(gm), shared_layouts(examples)
+    overlaps = shared_layouts(examples)
     call = compile_captured(gm, examples, settings, keep=kept.append)
 
     def save() -> bytes:
         parts = {}
-        if is_whole and kept and (traced := aot_cache.saved_wrapper(kept[0].call)):
+        if kept and (traced := aot_cache.saved_wrapper(kept[0].call)):
             parts = {"traced": traced, "overlaps": graph_cache.to_bytes(overlaps) or b""}
         if "graph" not in manifest:
             if not parts:
@@ -93,7 +96,17 @@ def _load(archive: Archive) -> Callable[..., Any]:
         traced, overlaps = load_traced(archive.parts["traced"], settings), archive.parts["overlaps"]
         return entry(traced, graph_cache.from_bytes(overlaps), True, lambda reason, *inputs: module()(*inputs))
     _log.info("a saved graph will be compiled again, for this fx_fuser and this GPU")
-    return torch.compile(module(), backend=lambda gm, examples: compile_captured(gm, examples, settings))
+    return _compiled_again(module(), settings)
+
+
+def _compiled_again(gm: fx.GraphModule, settings: Settings) -> Callable[..., Any]:
+    """Dynamo guards the inputs and finds the sizes that vary. It cannot trace all that it writes, so it stays out."""
+    whole = torch.compiler.allow_in_graph(lambda *inputs: gm.forward(*inputs))
+
+    def call(*inputs: Any) -> Any:
+        return whole(*inputs)
+
+    return torch.compile(with_own_cache(call), backend=partial(compile_captured, settings=settings))
 
 
 def _machine(settings: Settings, devices: Sequence[str]) -> str:

@@ -82,11 +82,26 @@ def test_a_loaded_graph_trains_at_any_size_without_compiling(mode, device, tmp_p
         assert_close(with_gradients(loaded, *case), with_gradients(block, *case), rtol=1e-3, atol=1e-4 * rows**2)
 
 
-def test_another_release_or_gpu_compiles_the_graph_again(device, tmp_path, monkeypatch):
-    load = reloaded(block, case := inputs(device), tmp_path)
+@torch.compiler.nested_compile_region
+def layer(x, w):
+    return (x @ w).tanh()
+
+
+def regions(x, w):
+    return layer(layer(x, w), w)
+
+
+@pytest.mark.parametrize("fn", [block, regions])
+def test_another_release_or_gpu_compiles_the_graph_again(fn, device, tmp_path, monkeypatch):
+    examples = inputs(device)
+    torch._dynamo.mark_dynamic(examples[0], 0)
+    load = reloaded(fn, examples, tmp_path)
     monkeypatch.setattr(saved, "machine", lambda *_: "another")
     monkeypatch.setattr(saved, "load_traced", None)
-    assert_close(with_gradients(load(), *case), with_gradients(block, *case), rtol=1e-4, atol=1e-4)
+    loaded = load()
+    for case in (inputs(device, rows) for rows in (5, 6, 7)):
+        assert_close(with_gradients(loaded, *case), with_gradients(fn, *case), rtol=1e-4, atol=1e-4)
+        assert "Compiled" in loaded(*case).grad_fn.name()
 
 
 def test_format_1_still_loads(device):
