@@ -90,3 +90,18 @@ def test_a_second_start_compiles_nothing(mode, empty_graph_cache, monkeypatch):
         for _ in range(3):
             torch.testing.assert_close(results(fast, *case), results(attend, *case), rtol=4e-3, atol=4e-3)
         monkeypatch.setattr(compiled, "fuse_segments", None)
+
+
+@needs_gpu
+def test_one_query_with_a_constant_and_the_log_of_the_sum(caplog):
+    def step(q, k):
+        def scaled(score, *_):
+            return score * torch.tensor(0.5, device="cuda")
+
+        out, log_sum = flex_attention(q[..., 1:], k, k, scaled, return_lse=True)
+        return out + log_sum[..., None]
+
+    flex._warn_once.cache_clear()
+    q, k = torch.randn(2, 4, 1, 33, device="cuda"), torch.randn(2, 4, 200, 32, device="cuda")
+    torch.testing.assert_close(torch.compile(step, backend="fx_fuser")(q, k), step(q, k), rtol=1e-4, atol=1e-4)
+    assert "unfused" not in caplog.text
