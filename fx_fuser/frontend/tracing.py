@@ -166,7 +166,7 @@ class _Steps:
         if role == "backward":
             return tuple(place for place, node in enumerate(inputs) if node.name in self._saved_parameters)
         places = static_inputs()
-        static = {node for place, node in enumerate(inputs) if place in places}
+        static = {inputs[place] for place in places if place < len(inputs)}
         self._saved_parameters = {x.name for x in gm.graph.output_node().all_input_nodes if base_of(x) in static}
         return places
 

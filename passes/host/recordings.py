@@ -23,7 +23,7 @@ from fx_fuser.compat.cuda_graph_trees import is_unrecordable
 from fx_fuser.compat.internals import OpOverload, is_mutating, reinterpret_tensor, tree_leaves
 from fx_fuser.passes.graph.aliases import COPY, is_alias, is_unpacking, written_by
 from fx_fuser.passes.graph.bodies import FLEX_ATTENTION, RUNS_AS, attach, bodies_of
-from fx_fuser.passes.graph.foreign import called_op
+from fx_fuser.passes.graph.foreign import called_op, is_foreign
 from fx_fuser.passes.host.emit import Body, Listing, emit
 from fx_fuser.passes.joint.library import is_collective
 from fx_fuser.passes.joint.random import KEPT
@@ -97,6 +97,8 @@ def _refusal(node: fx.Node, owner: Any, device: torch.device, known: Collection[
         return "waits for the GPU, or is tagged cudagraph_unsafe"
     if isinstance(op := called_op(node), OpOverload) and torch.Tag.cudagraph_unsafe in op.tags:  # type: ignore[attr-defined]
         return "is tagged cudagraph_unsafe"
+    if is_foreign(node) and any(isinstance(x, float | bool) for x in tree_leaves(node.meta.get("val"))):
+        return "returns a number"
     is_aten_write = is_mutating(node.target) and node.target.namespace == "aten"  # type: ignore[union-attr]
     if (is_aten_write and node.target not in _WRITES) or node.target is aten._linalg_check_errors.default:
         return "does work on the host"
