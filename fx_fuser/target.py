@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 WARP = 32
+LINE_BYTES = 128  # of the caches, and of shared memory's banks side by side
 VECTOR_BYTES = 16  # the widest access that one thread can make
 FIRST_WITH_CLUSTERS = 90
 

@@ -5,7 +5,7 @@ import re
 import struct
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import Template
 
 from fx_fuser.codegen.kernel import Kernel
@@ -14,6 +14,7 @@ from fx_fuser.codegen.parameters import Size, Source
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index
+from fx_fuser.ir.loop.part import Part
 from fx_fuser.ir.tensor.nodes import Node
 
 _PARAMETER_BYTES = 3800  # CUDA allows 4 KB
@@ -23,15 +24,22 @@ _NAME_OPS = 4
 _UNSPOKEN = re.compile(
     r".*(copy|convert_element_type|clone|getitem|view|expand|permute|transpose|squeeze|slice|split).*|t"
 )
+_MATMUL = re.compile(r"(add)?(mm|mv)|b(add)?b?mm|dot|matmul|linear")  # these lead a name, since they take the time
 _WIDTH = 112
+# A kernel's first line, by whether its parts do their own waiting, and whether its successor may start early.
+_HANDSHAKES = {
+    (False, True): "  await_predecessor();\n",
+    (False, False): "  wait_for_predecessor();\n",
+    (True, True): "  release_successor();\n",
+    (True, False): "",
+}
 
 # `$name` and `$parts` hold a digest of all the rest.
 _KERNEL = """namespace fxf {{
 
 {preamble}extern "C" __global__ void __launch_bounds__({bounds}) $name(
 {parameters}) {{
-  await_predecessor();
-  const int block = block_index();
+{handshake}  const int block = block_index();
 {code}
 }}
 
@@ -73,10 +81,18 @@ class Launch:
     arguments: tuple[Source, ...]
     bodies: tuple[Body, ...]
 
+    @property
+    def parts(self) -> list[Part]:
+        return [body.part for body in self.bodies]
 
-def assemble(bodies: Sequence[Body], labels: Mapping[Node, str], facts: Facts) -> list[Launch]:
-    """The launches that run these independent bodies. `labels` names the user's op behind each node."""
-    return [_launch(group, labels) for group in _groups(bodies, facts)]
+
+def assemble(bodies: Sequence[Body], labels: Mapping[Node, str], facts: Facts, releases: bool) -> list[Launch]:
+    """The launches that run these independent bodies. `labels` names the user's op behind each node.
+
+    Each lets its successor start early, except the last unless it `releases`.
+    """
+    groups = list(_groups(bodies, facts))
+    return [_launch(group, labels, releases or group is not groups[-1]) for group in groups]
 
 
 def _groups(bodies: Sequence[Body], facts: Facts) -> Iterator[list[Body]]:
@@ -118,12 +134,17 @@ def _format(body: Body) -> str:
     return "".join(parameter.format for parameter in body.parameters) + "0P"
 
 
-def _launch(bodies: Sequence[Body], labels: Mapping[Node, str]) -> Launch:
+def _launch(bodies: Sequence[Body], labels: Mapping[Node, str], releases: bool) -> Launch:
+    if any(body.waits_itself for body in bodies):
+        bodies = [
+            body if body.waits_itself else replace(body, text=_HANDSHAKES[False, False] + body.text) for body in bodies
+        ]
     entry = _single(bodies[0], labels) if len(bodies) == 1 else _dispatch(bodies, labels)
     threads, occupancy = bodies[0].schedule.threads, min(body.schedule.occupancy for body in bodies)
     template = Template(
         _KERNEL.format(
             preamble=entry.preamble,
+            handshake=_HANDSHAKES[any(body.waits_itself for body in bodies), releases],
             bounds=f"{threads}, {occupancy}" if occupancy else threads,
             parameters=_wrapped(entry.parameters),
             code=entry.code,
@@ -193,4 +214,6 @@ def _comment(body: Body, labels: Mapping[Node, str]) -> str:
 
 def _title(bodies: Sequence[Body], labels: Mapping[Node, str]) -> str:
     ops = [op.removeprefix("native_") for op in _ops(bodies, labels) if not _UNSPOKEN.fullmatch(op)] or ["copy"]
+    matmuls = [op for op in ops if _MATMUL.fullmatch(op)]
+    ops = list(dict.fromkeys([*matmuls, *ops]))
     return "_".join(["fused", *ops[:_NAME_OPS]])[:72].rstrip("_")

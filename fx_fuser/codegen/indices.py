@@ -25,7 +25,7 @@ def index_type(part: Part, facts: Facts) -> str:
         return facts.at_most(next((span for span in spans if ix.at_most(size, span)), size), _NARROW_LIMIT)
 
     fits = all(size is not None and is_narrow(size) for size in dict.fromkeys(magnitudes))
-    return "int" if fits else "i64"
+    return "int" if fits and all(index_type(first, facts) == "int" for first in part.prologue) else "i64"
 
 
 def _magnitudes(index: Index) -> Iterator[Index | None]:

@@ -34,7 +34,7 @@ class Kernel:
 @cache
 def prelude() -> str:
     """The device library as one text, which nvcc, NVRTC and the emulator all take."""
-    order = ("hardware", "types", "memory", "index", "math", "special", "random", "reduce", "sort")
+    order = ("hardware", "types", "memory", "shared", "index", "math", "special", "random", "reduce", "sort", "matmul")
     paths = (DEVICE_HEADERS / f"{name}.cuh" for name in order)
     return "\n".join([*_switches(), *(path.read_text() for path in paths)])
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from fx_fuser.codegen.fragment import Fragment, Layout
-from fx_fuser.codegen.statements import Assign, Call, Code, Declare, code
+from fx_fuser.codegen.statements import Assign, Call, Code, Collect, Declare, code, joined
 from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.dtypes import C_NAMES
@@ -68,15 +68,16 @@ class Loads:
         return packs
 
     def fill(self, packs: Fragment, value: Code) -> None:
-        self._builder.add(
-            Assign(packs.entry, value) if packs.layout.sizes else Declare("auto", packs.array, value=value)
-        )
+        self._builder.add(_filling(packs, value))
 
     def load(self, run: Run, tile: Tile) -> Code:
-        """The call that reads a run from global memory."""
+        """The call that reads a run from its buffer."""
         mask = [] if run.operands[0] is sc.TRUE else [self._values.of(run.operands[0], tile)]
         widths = f"{run.length}" if run.width == run.length else f"{run.length}, {run.width}"
-        return code(f"load<{widths}>({{}}{', {}' * len(mask)})", self._values.address(run, tile), *mask)
+        if run.buffer.role == "shared":
+            array, index = self._values.place(run, tile)
+            return code("read_shared<{}>({}, {})", widths, array, joined(", ", [index, *mask]))
+        return code("load<{}>({})", widths, joined(", ", [self._values.address(run, tile), *mask]))
 
     def copy(self, run: Run, tile: Tile, destination: Code) -> None:
         """Start copying a run to shared memory."""
@@ -87,6 +88,14 @@ class Loads:
         fragments = [self.declare(run, layout) for run in runs]
         with layout.each():
             for run, packs in zip(runs, fragments, strict=True):
-                self.fill(
-                    packs, code("load_shared({})", self.staged[run]) if run in self.staged else self.load(run, tile)
-                )
+                value = code("load_shared({})", self.staged[run]) if run in self.staged else self.load(run, tile)
+                if run.buffer.role == "shared":
+                    self._builder.add(
+                        Collect(self._values.parameters.name(run.buffer), "block", _filling(packs, value))
+                    )
+                else:
+                    self.fill(packs, value)
+
+
+def _filling(packs: Fragment, value: Code) -> Assign | Declare:
+    return Assign(packs.entry, value) if packs.layout.sizes else Declare("auto", packs.array, value=value)

@@ -1,5 +1,6 @@
 """The one lowering: any nest, under any valid schedule, to statements.
 
+    start the loads that run ahead; run the prologue, if there is one
     for each of the block's tiles, if it is persistent:
         for each step along the kept axes:
             for each pass over the row:
@@ -22,24 +23,27 @@ from fx_fuser.codegen.frame import Frame
 from fx_fuser.codegen.grid import Grid
 from fx_fuser.codegen.indices import index_type
 from fx_fuser.codegen.loads import Loads
+from fx_fuser.codegen.overlap import Overlap
 from fx_fuser.codegen.parameters import Parameter, Parameters
 from fx_fuser.codegen.prefetch import RegisterPrefetch, Ring, View
 from fx_fuser.codegen.printer import format_statements
 from fx_fuser.codegen.rows import RowKeeper
-from fx_fuser.codegen.statements import Comment
+from fx_fuser.codegen.statements import Call, Code, Comment, Scope
 from fx_fuser.codegen.stores import Writer
 from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir import index as ix
+from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.loop.nest import Nest
 from fx_fuser.ir.loop.part import Part
 from fx_fuser.ir.loop.scalars import Load
 from fx_fuser.schedule.residence import residences
-from fx_fuser.schedule.resources import nest_under
+from fx_fuser.schedule.resources import buffer_bytes, nest_under
+from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Residence, Schedule
 from fx_fuser.schedule.teams import team_shape
-from fx_fuser.schedule.tile import Run, Tile, cursors_of
+from fx_fuser.schedule.tile import IN_TILE, Run, Tile, cursors_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +55,7 @@ class Body:
     text: str
     parameters: tuple[Parameter, ...]
     shared_bytes: int
+    waits_itself: bool  # it starts loading first, and then waits for the kernel before
 
     @property
     def part(self) -> Part:
@@ -62,19 +67,22 @@ class Body:
         return team_shape(self.schedule, self.nest.row_axes).blocks
 
 
-def lower(part: Part, schedule: Schedule, facts: Facts) -> Body:
-    nest = nest_under(part, schedule)
-    assert isinstance(nest, Nest), nest.reason
+def lower(part: Part, schedule: Schedule, facts: Facts, overlap: Overlap = Overlap()) -> Body:  # noqa: B008
     c_type = index_type(part, facts)
     values = Values(Builder(), Parameters(part.writes, c_type), c_type)
-    _Lowering(nest, schedule, values).run()
+    lowering = _Lowering(part, schedule, values)
+    waits_itself = overlap.shielded and lowering.ring.reads_only(overlap.settled)
+    lowering.run(waits_itself)
     statements = tidy.with_barriers(tidy.without_dead_code(values.builder.statements))
     statements, shared_bytes = tidy.with_shared_offsets(statements)
-    return Body(nest, schedule, format_statements(statements), values.parameters.in_order(), shared_bytes)
+    text, parameters = format_statements(statements), values.parameters.in_order()
+    return Body(lowering.nest, schedule, text, parameters, shared_bytes, waits_itself)
 
 
 class _Lowering:
-    def __init__(self, nest: Nest, schedule: Schedule, values: Values) -> None:
+    def __init__(self, part: Part, schedule: Schedule, values: Values) -> None:
+        nest = nest_under(part, schedule)
+        assert isinstance(nest, Nest), nest.reason
         self.nest, self.values, self.loads = nest, values, Loads(values)
         cursors = cursors_of(schedule.tilings, schedule.names)
         self.tile = Tile(nest.part, cursors)
@@ -86,18 +94,36 @@ class _Lowering:
         self.collective = collective_for(self.frame)
         self.keeper = RowKeeper(nest, schedule, self.tile, self.walks, self.loads, values)
         ahead = self.grid.at_turn
-        self.ring = Ring(self._runs(Residence.RING), ahead, schedule.stages, schedule.threads, self.loads, values)
+        self.ring = Ring(self._runs(Residence.RING), ahead, schedule, self.loads, values)
         self.next_step = RegisterPrefetch(self._runs(Residence.NEXT_STEP), ahead, self.loads, values)
 
-    def run(self) -> None:
+    def run(self, waits: bool = False) -> None:
         self.grid.locate()
+        self.collective.locate()
         self.ring.start()
+        if waits:
+            self.values.builder.add(Call(Code("wait_for_predecessor()")))
         self.next_step.start()
+        for first, schedule in zip(self.nest.part.prologue, self.frame.schedule.prologues, strict=True):
+            self._prologue(suited(first, schedule), schedule)
         with self.grid.tiles():
             self.collective.begin_rows()
             with self._rows():
                 self._row()
             self.collective.end_rows(self.grid.lap)
+
+    def _prologue(self, part: Part, schedule: Schedule) -> None:
+        """Lower another part within this one. The barrier before its buffers are read follows from the statements."""
+        builder, index = self.values.builder, self.values.index
+        for buffer in part.writes:
+            self.values.parameters.shared[buffer] = builder.shared_array(
+                "shared", C_NAMES[buffer.dtype], buffer_bytes(buffer)
+            )
+        aliases, index.aliases = index.aliases, {}
+        builder.add(Comment("Prologue"))
+        with builder.inside(Scope(), [IN_TILE]):
+            _Lowering(part, schedule, self.values).run()
+        index.aliases = aliases
 
     def _runs(self, residence: Residence) -> dict[Run, View]:
         """The runs with this residence, as the collective sees them."""

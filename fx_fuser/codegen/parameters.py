@@ -55,8 +55,11 @@ class Parameters:
     def __init__(self, written: tuple[Buffer, ...], index_type: str) -> None:
         self._written, self._index_type = written, index_type
         self._known: dict[Source, Parameter] = {}
+        self.shared: dict[Source, str] = {}  # the buffers that are no parameters, but arrays of the kernel's own
 
     def name(self, source: Source) -> str:
+        if source in self.shared:
+            return self.shared[source]
         if source not in self._known:
             c_type, stem, code = self._describe(source)
             number = sum(known.name.rstrip("0123456789") == stem for known in self._known.values())

@@ -41,7 +41,8 @@ class RowKeeper(Sink):
         if all(walk.tiling.unroll == 1 for walk in self._walks):  # with registers to spare, the weights come now too
             loads = [load for load in loads if load.axes & self._nest.row_axes]
         else:
-            loads = [load for load in loads if part.covers(load)]
+            asked = self._schedule.residences
+            loads = [load for load in loads if part.covers(load) or (load.buffer, Residence.REGISTERS) in asked]
         runs = self._loads.fetch(loads, self._tile, self._walks)
         if self._schedule.recompute:
             self._packed = runs

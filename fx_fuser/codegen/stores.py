@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from fx_fuser.codegen.fragment import Fragment, Layout
 from fx_fuser.codegen.narrow import bf16_arithmetic
 from fx_fuser.codegen.parameters import register_type
-from fx_fuser.codegen.statements import Assign, Call, Code, Declare, If, code, joined
+from fx_fuser.codegen.statements import Assign, Call, Code, Declare, If, Publish, code, joined
 from fx_fuser.codegen.sweep import Sink
 from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
@@ -57,7 +57,8 @@ class Writer(Sink):
         with self._builder.inside(If(joined(" && ", self._guards))) if self._guards else nullcontext():
             for run, stores in self._members.items():
                 with self._layouts[run].each():
-                    self._builder.add(Call(self._store(run, stores)))
+                    call, name = Call(self._store(run, stores)), self._values.parameters.name(run.buffer)
+                    self._builder.add(Publish(name, call) if run.buffer.role == "shared" else call)
 
     def _store(self, run: Run, stores: Sequence[Store]) -> Code:
         address, array, dtype = self._values.address(run, self._tile), self._arrays.get(run), run.buffer.dtype
@@ -66,19 +67,25 @@ class Writer(Sink):
             value = code("{}[0]", array) if array else self._values.of(self._written(stores[0]), self._tile)
             if reducer := stores[0].combine:
                 return code("{}({}, {})", _ATOMICS[str(reducer.combine)], address, value)
-            if not array and not is_rounded:
+            if not array and not is_rounded and run.buffer.role != "shared":
                 return code("store_one({}, {})", address, value)
             array = array or code("{{{}}}", value)
         assert array is not None
-        return code(
-            "store<{}>({}, {}<{}>({}))", run.width, address, "repack" if is_rounded else "pack", C_NAMES[dtype], array
-        )
+        packed = code("{}<{}>({})", "repack" if is_rounded else "pack", C_NAMES[dtype], array)
+        if run.buffer.role == "shared":
+            return code("write_shared<{}>({}, {}, {})", run.width, *self._values.place(run, self._tile), packed)
+        return code("store<{}>({}, {})", run.width, address, packed)
 
     def _written(self, store: Store) -> Scalar:
-        """The value to gather: if it can be, the unrounded one, since packing rounds two in one instruction."""
-        match store.value:
-            case sc.Convert(bitwise=False, operands=(source,)) if is_narrow_float(store.dtype) and not store.combine:
-                is_rounded = bf16_arithmetic(store.value) or self._values.is_held(store.value, self._tile)
-                if register_type(source.dtype) == "float" and not is_rounded:
-                    return source
-        return store.value
+        """The value to gather for a store."""
+        is_final = store.combine or self._values.is_held(store.value, self._tile)
+        return store.value if is_final else before_rounding(store.value)
+
+
+def before_rounding(value: Scalar) -> Scalar:
+    """The float that a narrow value is rounded from, or else the value. Packing rounds two in one instruction."""
+    match value:
+        case sc.Convert(bitwise=False, operands=(source,)) if is_narrow_float(value.dtype):
+            if register_type(source.dtype) == "float" and not bf16_arithmetic(value):
+                return source
+    return value

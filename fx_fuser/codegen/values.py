@@ -44,7 +44,7 @@ def _shortest_float(value: float) -> str:
 
 def take_in(state: sc.Accumulate, entry: Code, term: Sequence[Code]) -> Code:
     """The call by which a state takes in one term: an element, or another state."""
-    is_element = not state.merges or len(term) == 1 + state.reducer.finds_position
+    is_element = not state.merges or len(term) == state.reducer.arity
     return code("{}.add({})" if is_element else "{}.merge({{{}}})", entry, joined(", ", term))
 
 
@@ -93,9 +93,13 @@ class Values:
 
     def address(self, run: Run, tile: Tile) -> Code:
         """The pointer to a run's first element."""
+        return code("&{}[{}]", *self.place(run, tile))
+
+    def place(self, run: Run, tile: Tile) -> tuple[str, Code]:
+        """A run's array, and the index of its first element."""
         for operand in run.operands:
             self.of(operand, tile)
-        return code("&{}[{}]", self.parameters.name(run.buffer), self.index(run.start))
+        return self.parameters.name(run.buffer), self.index(run.start)
 
     def state_type(self, state: sc.Accumulate | sc.Prefix) -> str:
         narrow = isinstance(state, sc.Accumulate) and state.reducer.finds_position and not state.merges
@@ -143,7 +147,7 @@ class Values:
                 for term in scalar.terms:
                     self.builder.add(Call(take_in(scalar, Code(name), [named[operand] for operand in term])))
                 return Code(name)
-            case sc.Accumulate() | sc.Prefix() | sc.Store():
+            case sc.Accumulate() | sc.Prefix() | sc.LibraryProduct() | sc.Store():
                 raise AssertionError(f"the lowering has not provided this {type(scalar).__name__}")
             case _:
                 assert_never(scalar)
@@ -158,6 +162,7 @@ def _conversion(scalar: sc.Convert, x: Code) -> tuple[str | None, Code]:
     converted = (
         x if compute_dtype(source) == compute_dtype(target) else code("convert<{}>({})", register_type(target), x)
     )
-    if is_narrow_float(target) and not is_exact(scalar.operands[0], target):
+    is_byte = source.itemsize == 1 and target.itemsize == 2  # a 16-bit float holds any value of one byte
+    if is_narrow_float(target) and not (is_byte or is_exact(scalar.operands[0], target)):
         return "rounded", code("round_to<{}>({})", C_NAMES[target], converted)
     return None if converted is x else "cast", converted

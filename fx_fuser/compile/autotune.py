@@ -7,7 +7,6 @@ import torch
 from fx_fuser import toolchain
 from fx_fuser.compat.internals import unset_fake_temporarily
 from fx_fuser.compile.bench import microseconds, trial
-from fx_fuser.plan.access import traffic
 from fx_fuser.schedule import proposals
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule
@@ -22,7 +21,7 @@ def fastest_schedule(problem: Problem, device: torch.device, compiler: CompilerN
     """The default, where timing is pointless or not allowed: under capture, or with deterministic algorithms on."""
     offered = proposals(problem)
     default = next(offered)
-    small = sum(traffic(access, problem.facts) for access in problem.major) < _SMALLEST_BYTES
+    small = problem.moved_bytes < _SMALLEST_BYTES
     if small or torch.are_deterministic_algorithms_enabled() or torch.cuda.is_current_stream_capturing():
         return default
     schedules = list(dict.fromkeys([default, *islice(offered, _CANDIDATES - 1)]))

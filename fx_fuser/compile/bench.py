@@ -2,12 +2,14 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import torch
 
 from fx_fuser.codegen.assemble import Launch
+from fx_fuser.codegen.overlap import Overlap
 from fx_fuser.compat.internals import spin_gpu
 from fx_fuser.compile.fusion import launch_wave
 from fx_fuser.compile.link import launch_step
@@ -25,8 +27,8 @@ _SPIN_CYCLES = 100_000  # long enough for the host to queue the launches behind 
 def trial(problem: Problem, schedule: Schedule) -> list[Launch]:
     """The launches of one part alone. Making them leaves no condition in the problem's facts."""
     first_free = 1 + max(buffer.number for buffer in problem.part.reads + problem.part.writes)
-    scratch = Problem(problem.part, problem.target, problem.facts.scratch())
-    return launch_wave([scratch], [schedule], count(first_free), {})
+    scratch = replace(problem, facts=problem.facts.scratch())
+    return launch_wave([scratch], [schedule], count(first_free), {}, Overlap())
 
 
 def microseconds(

@@ -7,6 +7,7 @@ import torch
 
 from fx_fuser.codegen import parameters
 from fx_fuser.codegen.assemble import Launch
+from fx_fuser.codegen.library import LibraryLaunch
 from fx_fuser.compile.fusion import Program
 from fx_fuser.ir.index import Index, Shape, Symbol
 from fx_fuser.ir.loop.scalars import Argument, Buffer
@@ -51,19 +52,33 @@ def link(program: Program, guards: ex.Guards) -> ex.Executable:
         for name, x in zip(results, outputs, strict=True)
         if not x.into
     }
-    return ex.Executable(guards, tuple(_steps(program.launches, allocations)), tuple(results))
+    return ex.Executable(guards, tuple(_steps(program.steps, allocations)), tuple(results))
 
 
-def _steps(launches: Sequence[Launch], results: Mapping[str, ex.Allocate]) -> Iterator[ex.Step]:
+def _steps(launches: Sequence[Launch | LibraryLaunch], results: Mapping[str, ex.Allocate]) -> Iterator[ex.Step]:
     """A tensor is allocated before the first launch that uses it, and a temporary is freed after the last."""
-    used = [list(dict.fromkeys(x for x in launch.arguments if isinstance(x, Buffer))) for launch in launches]
+    used = [list(dict.fromkeys(_buffers(launch))) for launch in launches]
     last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers if buffer.role == "tmp"}
     pending = {str(x): ex.Allocate(str(x), x.dtype, (_formula(x.span),), (1,)) for x in last_use} | dict(results)
     for number, (launch, buffers) in enumerate(zip(launches, used, strict=True)):
         yield from (pending.pop(str(buffer)) for buffer in buffers if str(buffer) in pending)
-        yield launch_step(launch)
+        yield launch_step(launch) if isinstance(launch, Launch) else _library_step(launch)
         yield from (ex.Free(str(buffer)) for buffer in buffers if last_use.get(buffer) == number)
     yield from pending.values()  # the results that have no elements
+
+
+def _buffers(launch: Launch | LibraryLaunch) -> Sequence[Buffer]:
+    if isinstance(launch, LibraryLaunch):
+        return launch.part.reads + launch.part.writes
+    return [argument for argument in launch.arguments if isinstance(argument, Buffer)]
+
+
+def _library_step(launch: LibraryLaunch) -> ex.CallLibrary:
+    *operands, out = (
+        ex.View(str(view.buffer), _formulas(view.shape), _formulas(view.strides), _formula(view.offset))
+        for view in (*launch.operands, launch.out)
+    )
+    return ex.CallLibrary(launch.function, tuple(operands), launch.scalars, out)
 
 
 def launch_step(launch: Launch) -> ex.LaunchKernel:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fx_fuser.codegen.overlap import Overlap
 from fx_fuser.compat.gc import collector_paused
 from fx_fuser.compat.logs import output_code
 from fx_fuser.compile.autotune import fastest_schedule
 from fx_fuser.compile.check_results import verified
 from fx_fuser.compile.failures import report_failure
-from fx_fuser.compile.fusion import Chooser
 from fx_fuser.compile.variants import Variant, compile_variant
 from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.tensor.evaluator import evaluate
@@ -25,6 +25,7 @@ from fx_fuser.runtime import arguments as args
 from fx_fuser.runtime.devices import Launcher, Runner, device_of
 from fx_fuser.runtime.dispatch import Dispatcher
 from fx_fuser.schedule import default_schedule
+from fx_fuser.schedule.together import Chooser
 from fx_fuser.toolchain import carried
 
 _log = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ class CompiledSegment:
         self.variants: list[Variant] = []
         self.failure: Exception | None = None
         self.family: Family | None = None
+        self.overlap = Overlap()  # what holds around every call of it
         self._guarded, self._choose = guarded, choose
         self.unbuilt: list[Variant] = []  # those that came out of a pickle
         self._dispatcher = Dispatcher(guarded, on_miss=self._miss)
@@ -70,7 +72,11 @@ class CompiledSegment:
     def __reduce__(self) -> tuple[Any, ...]:
         """The variants go without their launchers, and `restore` finds those again."""
         settings = self.device.device, self.options, self.labels, self._guarded, self._choose
-        state = {"family": self.family, "unbuilt": [replace(variant, program=None) for variant in self.variants]}
+        state = {
+            "family": self.family,
+            "overlap": self.overlap,
+            "unbuilt": [replace(variant, program=None) for variant in self.variants],
+        }
         return _unpickled, (self.fusion.nodes, self.fusion, *settings), state
 
     def variant_for(self, sizes: SizeValues, misaligned: frozenset[int] = frozenset()) -> Variant | None:
@@ -108,7 +114,7 @@ class CompiledSegment:
         if self.options.autotune and device.type == "cuda":
             choose = partial(fastest_schedule, device=device, compiler=self.options.compiler)
         return compile_variant(
-            self.fusion, self.labels, sizes, misaligned, self.variants, self.device.target, choose, for_all_sizes
+            self.fusion, self.labels, sizes, misaligned, self.variants, self.device.target, choose, self.overlap, for_all_sizes
         )
 
     def add(self, variant: Variant, launchers: Sequence[Launcher]) -> None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fx_fuser.compile.fusion import Chooser, Program, compile_fusion
+from fx_fuser.codegen.overlap import Overlap
+from fx_fuser.compile.fusion import Program, compile_fusion
 from fx_fuser.compile.link import guards_for, link
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
@@ -15,6 +16,7 @@ from fx_fuser.ir.tensor.specialize import specialize
 from fx_fuser.runtime.arguments import tensor_inputs
 from fx_fuser.runtime.executable import Executable
 from fx_fuser.runtime.guards import admits
+from fx_fuser.schedule.together import Chooser
 from fx_fuser.target import Target
 
 _SPECIALIZED = 3  # after this many variants, the next serves all sizes
@@ -54,6 +56,7 @@ def compile_variant(
     earlier: Sequence[Variant],
     target: Target,
     choose: Chooser,
+    overlap: Overlap = Overlap(),  # noqa: B008
     for_all_sizes: bool = False,
 ) -> Variant:
     """The next variant of a fusion, which serves a call with these sizes and these misaligned inputs."""
@@ -65,7 +68,7 @@ def compile_variant(
         empty = frozenset(x for x in _extents(fusion) if not facts.at_most(1, ix.substitute(x, forms)))
         narrowed, renamed = specialize(fusion, forms, empty) if forms else (fusion, {node: node for node in labels})
         new_labels = {renamed[node]: label for node, label in labels.items() if node in renamed}
-        program = compile_fusion(narrowed, target, facts, new_labels, misaligned, choose)
+        program = compile_fusion(narrowed, target, facts, new_labels, misaligned, choose, overlap)
         conditions = [*(symbol.expr - 1 for symbol in own), *facts.conditions, *within]
         guards = guards_for(fusion, narrowed, forms, conditions, misaligned)
         guards = replace(guards, misalignment="all" if deterministic else "any")

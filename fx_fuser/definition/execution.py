@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from fx_fuser.codegen.assemble import Launch
-from fx_fuser.compile.fusion import Chooser
 from fx_fuser.compile.segment import CompiledSegment
 from fx_fuser.definition.trace import Fused, LibraryCall, Read, Trace
 from fx_fuser.ir import index as ix
@@ -17,6 +16,7 @@ from fx_fuser.ir.tensor.nodes import Fusion
 from fx_fuser.options import Options, is_emulating
 from fx_fuser.runtime.arguments import ArgumentError, argument_count, is_lazy, resolved
 from fx_fuser.runtime.overlap import overlap_check
+from fx_fuser.schedule.together import Chooser
 from fx_fuser.toolchain import declines_rocm
 
 Segments = dict[tuple[Fusion, torch.device], CompiledSegment]

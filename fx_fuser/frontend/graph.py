@@ -1,6 +1,6 @@
 """From a functional ATen graph to one that calls kernels: partition, convert, compile, replace."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import fx
 from fx_fuser.compat.gc import collector_paused
 from fx_fuser.compile.failures import report_failure
 from fx_fuser.compile.segment import CompiledSegment, Family, Request, prepare
+from fx_fuser.frontend.overlap import overlaps
 from fx_fuser.ir.tensor.nodes import Fusion
 from fx_fuser.options import Options, Settings
 from fx_fuser.passes import pipeline
@@ -77,8 +78,19 @@ def fuse_segments(graph: fx.Graph, context: pipeline.Context, guarded: bool) -> 
         family.add(compiled[key], [size.expr for size in sizes])
         hints |= {size.expr: int(size.hint) for size in sizes if size.hint is not None}
         steps.append(FusedSegment(step, conversion, compiled[key]))
+    _tell_overlaps(graph, steps)
     running = replace([step if isinstance(step, fx.Node) else _call(step) for step in steps])
     return FusedGraph(running, tuple(steps), refusals), family.requests_at(hints)
+
+
+def _tell_overlaps(graph: fx.Graph, steps: Sequence[fx.Node | FusedSegment]) -> None:
+    """Give each compiled segment the overlap that holds at all its calls, so that equal layers still compile once."""
+    fused = [step for step in steps if isinstance(step, FusedSegment)]
+    plain = [step.segment if isinstance(step, FusedSegment) else step for step in steps]
+    told: set[CompiledSegment] = set()
+    for step, overlap in zip(fused, overlaps(graph, plain, [x.conversion.arguments for x in fused]), strict=True):
+        step.compiled.overlap = overlap & step.compiled.overlap if step.compiled in told else overlap
+        told.add(step.compiled)
 
 
 def op_name(node: fx.Node) -> str:

@@ -23,6 +23,12 @@ class Reducer:
     combine: str | None = None  # the elementwise op that it repeats, if that is all it does
     finds_position: bool = False  # each element comes with its row-major position among the reduced axes
     batches: bool = False  # it takes a thread's neighbouring elements at once, which is less work than one by one
+    multiplies: bool = False  # each term is two factors
+
+    @property
+    def arity(self) -> int:
+        """How many values make one term."""
+        return 1 + self.finds_position + self.multiplies
 
     def member_dtype(self, member: str, element: torch.dtype) -> torch.dtype:
         return torch.int64 if member == "position" else element
@@ -37,6 +43,7 @@ class Reducer:
 _BEST = ("value", "position")
 
 SUM = Reducer("sum", "Sum", Kind.ANY, combine="add")
+DOT = Reducer("dot", "Dot", Kind.FLOAT, multiplies=True)  # the sum of a matmul, which only the plan makes
 PROD = Reducer("prod", "Product", Kind.ANY, combine="mul")
 MAX = Reducer("max", "Max", Kind.ANY, combine="maximum")  # NaN wins; over bool this is `any`
 MIN = Reducer("min", "Min", Kind.ANY, combine="minimum")  # NaN wins; over bool this is `all`

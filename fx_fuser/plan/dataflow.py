@@ -1,7 +1,7 @@
 """The graph of which part must run before which, kept up to date while parts merge."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from fx_fuser.ir.loop.part import Part
 from fx_fuser.ir.loop.scalars import Buffer
@@ -60,6 +60,14 @@ class Dataflow:
         self._forget(other)
         del self.parts[other]
         self.put(slot, part)
+
+    def dissolve(self, slot: int, heirs: Mapping[int, Part]) -> None:
+        """Remove a slot whose work its readers now do. `heirs` has their new parts."""
+        for heir, part in heirs.items():
+            self.put(heir, part)
+            for earlier in self.before[slot]:
+                self.order(earlier, heir)
+        self.put(slot, self.parts[slot].keeping(()))
 
     def ancestors(self, slots: Iterable[int]) -> set[int]:
         """These slots, and all that they wait for."""

@@ -11,6 +11,7 @@ from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.layout import flatten
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.scalars import TRUE, Buffer, Scalar
+from fx_fuser.ir.reducers import DOT
 from fx_fuser.ir.tensor import nodes
 from fx_fuser.ir.tensor.nodes import Node, axes_of
 
@@ -50,6 +51,11 @@ class Inliner:
         fresh = iter(reduced)
         point = tuple(0 if node.operands[0].shape[axis] == 1 else next(fresh).expr for axis in node.axes)
         return self._run(self._reduce(node, kept, [point], TRUE, frozenset(reduced)))
+
+    def matmul(self, node: nodes.MatMul, index: Shape, k: ix.Symbol, rows_side: int) -> Scalar:
+        """The node's value as a loop over the new axis `k`. Each term has the rows' factor first."""
+        self.computed[node] = None
+        return self._run(self._matmul(node, index, [k.expr], TRUE, frozenset({k}), rows_side))
 
     def address(self, shape: Shape, coordinates: Sequence[Node], index: Shape) -> tuple[Shape, list[Scalar]]:
         """Where these coordinates point in a tensor of `shape`, and the checks that they lie inside it."""
@@ -101,6 +107,10 @@ class Inliner:
                 lengths = [node.operands[0].shape[axis] for axis in node.axes]
                 points = [] if 0 in lengths else list(product(*map(range, lengths)))  # type: ignore[arg-type]
                 return (yield from self._reduce(node, index, points, mask, frozenset()))
+            case nodes.MatMul():
+                depth = node.operands[0].shape[-1]
+                assert isinstance(depth, int), "a long matmul must be stored"
+                return (yield from self._matmul(node, index, range(depth), mask, frozenset(), 0))
         operands = tuple((yield from _each(node.operands, index, mask)))
         match node:
             case nodes.Elementwise(op=op):
@@ -144,6 +154,24 @@ class Inliner:
         if not points and node.member == "mean":
             return sc.const(float("nan"), node.dtype)
         return sc.member(sc.Accumulate(source.dtype, tuple(terms), node.reducer, over, False), node.member)
+
+    def _matmul(
+        self, node: nodes.MatMul, index: Shape, ks: Sequence[Index], mask: Scalar, over: frozenset[ix.Symbol], side: int
+    ) -> _Steps:
+        (*batch, m, n), (left, right, *addend) = index, node.operands
+        terms: list[Scalar] = []
+        for k in ks:
+            factors = (yield left, (*batch, m, k), mask), (yield right, (*batch, k, n), mask)
+            terms += factors[side], factors[1 - side]
+        total = sc.member(sc.Accumulate(torch.float32, tuple(terms), DOT, over, False), "value")
+        for added in addend:
+            extra = sc.convert((yield added, index, mask), torch.float32)
+            total = sc.apply("add", _scaled(total, node.alpha), _scaled(extra, node.beta))
+        return sc.convert(total, node.dtype)
+
+
+def _scaled(x: Scalar, factor: float) -> Scalar:
+    return x if factor == 1 else sc.apply("mul", x, sc.convert(sc.const(factor, torch.float64), x.dtype))
 
 
 def checked(value: Scalar, checks: Sequence[Scalar], already: Sequence[Scalar] = ()) -> Scalar:

@@ -69,7 +69,9 @@ def merge(flow: Dataflow, kept: Collection[Buffer], objection: Objection, axes: 
 
 def merge_pair(first: Part, second: Part, axes: Axes) -> Part | Refusal:
     """One part with the stores of both, where `second` may read what `first` writes."""
-    if first.scatters or second.scatters:
+    if first.library or second.library:
+        return Refusal("a matmul of more than a few rows is a call to the library")
+    if first.scatters or (second.scatters and not _feeds_scatter(first, second)):
         return Refusal("a scatter can write anywhere, so it runs after its tensor is filled and before that is read")
     if second.scanned or (first.scanned and not _finishes(second, first)):
         return Refusal("a scan shares its kernel only with pointwise work on its result")
@@ -104,6 +106,12 @@ def _may_meet(a: Load, b: Load) -> bool:
 def _adjacent(flow: Dataflow, first: int, second: int) -> bool:
     """Whether no third part has to run between the two."""
     return first not in flow.ancestors(flow.before[second] - {first}) and second not in flow.ancestors([first])
+
+
+def _feeds_scatter(part: Part, scatter: Part) -> bool:
+    """Whether a part reduces rows that a plain scatter then stores, as a norm does before a write into a cache."""
+    is_fed = not set(part.writes).isdisjoint(scatter.reads) and set(part.writes).isdisjoint(scatter.writes)
+    return is_fed and len(part.reduced) == 1 and not any(store.combine for store in scatter.stores)
 
 
 def _finishes(part: Part, scan: Part) -> bool:

@@ -20,7 +20,7 @@ from fx_fuser.plan.access import memory_order
 from fx_fuser.plan.domain import Axes
 from fx_fuser.plan.inline import Home, Inliner, checked
 from fx_fuser.plan.sorting import Entries, Stages, sorting_part
-from fx_fuser.plan.storage import WIDE_CONCAT, first_stages, reduced_count, stored_nodes
+from fx_fuser.plan.storage import WIDE_CONCAT, first_stages, generated_side, reduced_count, stored_nodes
 
 
 class Seed:
@@ -82,6 +82,9 @@ class Seed:
             return self._scatter(node, home or self._temporary(node, self._scatter_strides[node]))
         if isinstance(node, nodes.Concat) and len(node.operands) > WIDE_CONCAT:
             return self._pieces(node, home or self._temporary(node, contiguous_strides(node.shape)))
+        side = generated_side(node, self._facts) if isinstance(node, nodes.MatMul) else None
+        if isinstance(node, nodes.MatMul) and side is None:
+            return self._library_call(node, home or self._temporary(node, contiguous_strides(node.shape)))
         inliner = Inliner(self._homes)
         if isinstance(node, nodes.Reduce) and node in self._first_stages:
             inliner.computed[node] = None
@@ -90,6 +93,10 @@ class Seed:
         if isinstance(node, nodes.Reduce) and reduced_count(node) not in (0, 1):
             reduced, _ = self._axes.over([node.operands[0].shape[axis] for axis in node.axes])
             value, axes = inliner.reduction(node, index, reduced), axes + reduced
+        elif isinstance(node, nodes.MatMul) and side is not None and reduced_count(node) not in (0, 1):
+            k = self._axes.new(reduced_count(node))
+            value, axes = inliner.matmul(node, index, k, side), (*axes, k)
+            home = home or self._temporary(node, contiguous_strides(node.shape))
         elif isinstance(node, nodes.Scan):
             inliner.computed[node] = None
             value = inliner.value(node.operands[0], index)
@@ -100,6 +107,26 @@ class Seed:
         home = home or self._temporary(node, self._strides_like_sources(node.shape, index, axes, value))
         self._add(axes, sc.store(home.buffer, home.offset(index), value), inliner)
         return home
+
+    def _library_call(self, node: nodes.MatMul, home: Home) -> Home:
+        """Add the part that stands for a call to the library. It keeps all its axes, even those of one element."""
+        axes = tuple(map(self._axes.new, (*node.shape, reduced_count(node))))
+        *batch, m, n, k = (axis.expr for axis in axes)
+        indices = ((*batch, m, k), (*batch, k, n), (*batch, m, n))
+        loads = tuple(self._strided(x, index, axes) for x, index in zip(node.operands, indices, strict=False))
+        product = sc.LibraryProduct(node.dtype, loads, node.alpha, node.beta)
+        self.parts.append(Part(axes, (sc.store(home.buffer, home.offset(indices[2]), product),), (node,)))
+        return home
+
+    def _strided(self, node: Node, index: Shape, axes: Sequence[Symbol]) -> Scalar:
+        """The node's element as a load with a stride along each axis. If it is no such view, it is stored first."""
+        value = Inliner(self._homes).value(node, index)
+        if isinstance(value, sc.Load) and value.operands == (sc.TRUE,):
+            strides = [ix.stride_of(value.index, axis) for axis in axes]
+            if all(stride is not None and ix.at_most(0, stride) for stride in strides):
+                return value
+        home = self._homes[node] = self._compute(node, None)
+        return sc.load(home.buffer, home.offset(index))
 
     def _second_stage(self, node: nodes.Reduce, first_axes: Sequence[int]) -> Node:
         """Store the reduction over some of the axes, and return what is left to do."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.tensor.build import MAX_REPETITION, repetition
+from fx_fuser.ir.tensor.matmul import FEW_ROWS, rows_side
 from fx_fuser.ir.tensor.nodes import (
     Concat,
     Constant,
@@ -16,6 +17,7 @@ from fx_fuser.ir.tensor.nodes import (
     Fusion,
     Input,
     Iota,
+    MatMul,
     Node,
     Reduce,
     Reindex,
@@ -57,9 +59,15 @@ class _Use:
     repeats: float = 1  # how often each element is computed
 
 
-def reduced_count(node: Reduce) -> ix.Index:
+def reduced_count(node: Reduce | MatMul) -> ix.Index:
     """How many elements go into each result: 12 for axes (0, 2) of the shape [3, 5, 4]."""
-    return ix.product(node.operands[0].shape[axis] for axis in node.axes)
+    axes = node.axes if isinstance(node, Reduce) else (-1,)
+    return ix.product(node.operands[0].shape[axis] for axis in axes)
+
+
+def generated_side(node: MatMul, facts: Facts) -> int | None:
+    """The operand that holds the few rows if this variant generates the matmul, or None if it calls the library."""
+    return 0 if reduced_count(node) == 0 else rows_side(node, lambda size: facts.at_most(size, FEW_ROWS))
 
 
 def stored_nodes(fusion: Fusion, facts: Facts) -> set[Node]:
@@ -67,6 +75,7 @@ def stored_nodes(fusion: Fusion, facts: Facts) -> set[Node]:
     stored = {output.value for output in fusion.outputs if not _is_free(output.value)}
     stored |= {node for node in fusion.nodes if _needs_own_loop(node)}
     stored |= _read_before_scatters(fusion, facts)
+    stored |= {x for node in fusion.nodes if isinstance(node, MatMul) for x in _stored_for(node, facts)}
     cones = _measure_cones(fusion, stored)
     uses: dict[Node, set[_Use]] = defaultdict(set)
     for output in fusion.outputs:
@@ -114,6 +123,15 @@ def _read_before_scatters(fusion: Fusion, facts: Facts) -> set[Node]:
     return found
 
 
+def _stored_for(node: MatMul, facts: Facts) -> list[Node]:
+    """What a matmul needs in memory. For the library that is everything; a kernel would redo its rows for each tile."""
+    side = generated_side(node, facts)
+    bases = [node, *node.operands] if side is None else [node.operands[side]]
+    while any(isinstance(x, Reindex) for x in bases):
+        bases = [x.operands[0] if isinstance(x, Reindex) else x for x in bases]
+    return [x for x in bases if not _is_free(x)]
+
+
 def _is_free(node: Node) -> bool:
     """Whether a node takes no arithmetic on data, so that storing it could save nothing."""
     return isinstance(node, Input | Constant | Iota | Reindex)
@@ -121,7 +139,7 @@ def _is_free(node: Node) -> bool:
 
 def _needs_own_loop(node: Node) -> bool:
     """Whether a node cannot be inlined into its consumer as straight-line code."""
-    if isinstance(node, Reduce):
+    if isinstance(node, Reduce | MatMul):
         count = reduced_count(node)
         return not isinstance(count, int) or count > SMALL_REDUCTION
     return isinstance(node, Scan | Sort | Scatter) or (isinstance(node, Concat) and len(node.operands) > WIDE_CONCAT)
@@ -154,7 +172,7 @@ def _through(node: Node, use: _Use, routes: dict[tuple[int, Node], int], facts: 
         route = routes.setdefault((use.route, node), len(routes) + 1)
         spread = _count(node, facts) / max(1, _count(node.operands[0], facts)) if isinstance(node, Reindex) else 1
         return _Use(use.root, route, use.copies, use.repeats * max(1, spread))
-    if isinstance(node, Reduce) and not _needs_own_loop(node):
+    if isinstance(node, Reduce | MatMul) and not _needs_own_loop(node):
         return _Use(use.root, use.route, use.copies * facts.hint(reduced_count(node)), use.repeats)
     return use
 
@@ -164,17 +182,22 @@ def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, facts: Facts) -> bo
     indices = Counter(use.root for use in uses)
     copies = Counter[Node]()
     for use in uses:
-        copies[use.root] += use.copies * (facts.hint(reduced_count(node)) if isinstance(node, Reduce) else 1)
+        copies[use.root] += use.copies * (facts.hint(reduced_count(node)) if isinstance(node, Reduce | MatMul) else 1)
     if max(indices.values()) > _MAX_INDICES or max(copies.values()) > _MAX_COPIES:
         return True
 
     count, repeats = _count(node, facts), max(use.repeats for use in uses)
-    if repeats > 1 and isinstance(node, Reduce):
+    if repeats > 1 and isinstance(node, Reduce | MatMul):
         return True
     if repeats >= 4:
         finishes_reduction = any(isinstance(s, Reduce) and _count(s, facts) == count for s in cone.sources)
         if finishes_reduction or (cone.cost >= _COSTLY and cone.cost * count * repeats > _LAUNCH_INSTRUCTIONS):
             return True
+
+    if isinstance(node, MatMul) and len(uses) > 1:
+        return True
+    if any(isinstance(root, MatMul) for root in indices):  # no merge would take this store away again
+        return False
 
     # Each consumer after the first reads the sources again, or else all read one copy that was written once.
     # Reductions over the same axes count as one consumer, for they will merge.

@@ -39,7 +39,7 @@ def unify(first: Part, second: Part, axes: Axes) -> Part | Refusal:
                 return Refusal("a later kernel reads its result at other indices than it is computed at")
             forwarded[load] = written[load.buffer, load.index]
     origins = tuple(dict.fromkeys(first.origins + second.origins))
-    return Part(domain, first.stores + second.replacing(forwarded).stores, origins)
+    return Part(domain, first.stores + second.replacing(forwarded).stores, origins, second.scatters)
 
 
 def _shared_accesses(first: Part, second: Part) -> Iterator[tuple[Index, Index]]:

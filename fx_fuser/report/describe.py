@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import fx
 
+from fx_fuser.codegen.library import LibraryLaunch
 from fx_fuser.compat.internals import tree_leaves
 from fx_fuser.frontend.graph import FusedGraph, FusedSegment, op_name
 from fx_fuser.ir.loop.scalars import Buffer
@@ -53,15 +54,15 @@ class _Description:
             for node in filter(computes, step.segment.nodes):
                 self.add_call(node, f"its segment failed to compile: {step.compiled.failure}")
             return
-        arguments, launches = step.conversion.arguments, served.program.launches
+        arguments, launches = step.conversion.arguments, served.program.steps
         results = {
             ("in", output.into.position) if output.into else ("out", number): node
             for number, (node, output) in enumerate(zip(step.segment.outputs, step.conversion.fusion.outputs))  # noqa: B905
         }
         writers: dict[Buffer, set[int]] = {}
         for place, (launch, nodes) in enumerate(zip(launches, origins(step, served), strict=True)):
-            reads = [buffer for body in launch.bodies for buffer in body.part.reads]
-            writes = [buffer for body in launch.bodies for buffer in body.part.writes]
+            reads = [buffer for part in launch.parts for buffer in part.reads]
+            writes = [buffer for part in launch.parts for buffer in part.writes]
             outside = self._makers_of(arguments[buffer.number] for buffer in reads if buffer.role == "in")
             after = {*outside, *(writer for buffer in reads + writes for writer in writers.get(buffer, ()))}
             made = [results[key] for buffer in writes if (key := (buffer.role, buffer.number)) in results]
@@ -69,6 +70,10 @@ class _Description:
                 writers.setdefault(buffer, set()).add(len(self.steps))
             for node in made:
                 self._makers.setdefault(node, set()).add(len(self.steps))
+            if isinstance(launch, LibraryLaunch):
+                op = f"aten.{launch.function}.default"
+                self.steps.append(LibraryCall(op=op, lines=source_lines(nodes), after=tuple(sorted(after))))
+                continue
             schedules = [body.schedule for body in launch.bodies]
             kernel = KernelLaunch(
                 name=launch.kernel.name,

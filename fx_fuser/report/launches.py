@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from fx_fuser.codegen.assemble import Launch
+from fx_fuser.codegen.library import LibraryLaunch
 from fx_fuser.compile.fusion import Program
 from fx_fuser.compile.variants import Variant, own_sizes
 from fx_fuser.frontend.graph import FusedSegment
@@ -43,23 +44,23 @@ def origins(step: FusedSegment, served: Served) -> Iterator[list[fx.Node]]:
     """The graph's nodes that each launch computes, in the graph's order."""
     _, renamed = specialize(step.conversion.fusion, served.variant.sizes, served.variant.empty)
     sources = {renamed[value]: node for value, node in step.conversion.origins.items() if value in renamed}
-    for launch in served.program.launches:
-        computed = {sources.get(value) for body in launch.bodies for value in body.part.origins}
+    for launch in served.program.steps:
+        computed = {sources.get(value) for part in launch.parts for value in part.origins}
         yield [node for node in step.segment.nodes if node in computed]
 
 
 def bytes_moved(launch: Launch, facts: Facts) -> int:
     """What the accesses touch. A tensor that is read at several indices still comes from memory once."""
     touched = Counter[tuple[Buffer, bool]]()
-    for body in launch.bodies:
-        for access in body.part.accesses:
+    for part in (piece for whole in launch.parts for piece in (*whole.prologue, whole)):
+        for access in (access for access in part.accesses if access.buffer.role != "shared"):
             touched[access.buffer, isinstance(access, Store)] += traffic(access, facts)
     return sum(min(count, facts.hint(buffer.span) * buffer.dtype.itemsize) for (buffer, _), count in touched.items())
 
 
 def cuts_within(program: Program, place: int) -> Iterator[str]:
     """Why one launch of a segment is not joined with the others, in the words of the stage that decided it."""
-    launches = program.launches
+    launches = program.steps
     parts = _parts(launches[place : place + 1])
     for part in parts:
         for later in _parts(launches[place + 1 :]):
@@ -71,8 +72,8 @@ def cuts_within(program: Program, place: int) -> Iterator[str]:
         yield "it does not need the kernel before it, but their blocks differ too much, or the launch was full"
 
 
-def _parts(launches: Sequence[Launch]) -> list[Part]:
-    return [body.part for launch in launches for body in launch.bodies]
+def _parts(launches: Sequence[Launch | LibraryLaunch]) -> list[Part]:
+    return [part for launch in launches for part in launch.parts]
 
 
 def _dependence(program: Program, first: Part, second: Part) -> str | None:
@@ -82,4 +83,4 @@ def _dependence(program: Program, first: Part, second: Part) -> str | None:
     if any(state.merges for state in second.find(Accumulate)):
         return "its reduction is spread over blocks, and a later kernel combines their partial results"
     cuts = (program.plan.cuts[buffer].reason for buffer in passed if buffer in program.plan.cuts)
-    return next(cuts, "its result replaces an input that is still needed, so a later kernel copies it there")
+    return next(cuts, "a later kernel needs the whole of its result")

@@ -15,9 +15,9 @@ from fx_fuser.runtime.arguments import is_lazy
 from fx_fuser.runtime.devices import Device, Launcher, Runner
 from fx_fuser.runtime.executable import Executable
 from fx_fuser.runtime.guards import define, guard_lines, tuple_text
+from fx_fuser.target import LINE_BYTES
 
 _POOLED_BYTES = 2 << 20
-_CACHE_LINE = 128
 
 
 def make_call(
@@ -89,7 +89,7 @@ def _pool(executable: Executable) -> tuple[dict[str, int], int]:
             case ex.Allocate(tensor, dtype, (int(count),)) if tensor not in needed_whole:
                 if (size := count * dtype.itemsize) <= _POOLED_BYTES:
                     offsets[tensor] = end
-                    end += size + -size % _CACHE_LINE
+                    end += size + -size % LINE_BYTES
     return offsets, end
 
 

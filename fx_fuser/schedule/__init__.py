@@ -5,19 +5,34 @@ yields nothing. For one of its own kind that it cannot run well, it yields a `Re
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
 
+from fx_fuser.ir.loop.matmul import has_matmul, roles_of
 from fx_fuser.ir.loop.nest import Nest, Refusal, Scanning, Sorting
 from fx_fuser.ir.loop.part import extent
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.resources import nest_under, shared_bytes
 from fx_fuser.schedule.rewrites import suited, with_online_softmax
 from fx_fuser.schedule.schedule import Schedule
-from fx_fuser.schedule.schedulers import inner_outer, normalization, pointwise, reduction, scan, sort, transpose
+from fx_fuser.schedule.schedulers import (
+    few_rows,
+    inner_outer,
+    normalization,
+    one_block,
+    pointwise,
+    reduction,
+    scan,
+    sort,
+    transpose,
+)
 
 Scheduler = Callable[[Problem], Iterator[Schedule | Refusal]]
 
 # In the order in which they are asked. The last four never decline, and every unmerged part suits one of them.
 SCHEDULERS: tuple[Scheduler, ...] = (
+    few_rows.propose,
+    one_block.propose,
     transpose.propose,
     normalization.propose,
     inner_outer.propose,
@@ -45,6 +60,9 @@ def objection(problem: Problem) -> Refusal | None:
         return nest
     if not nest.rows:
         return None
+    if has_matmul(problem.part) and not _is_plain_sum(problem):
+        answers = [_fitted(problem, x) if isinstance(x, Schedule) else x for x in islice(few_rows.propose(problem), 1)]
+        return next((answer for answer in answers if isinstance(answer, Refusal)), None)
     if not problem.stores_agree():
         return Refusal("its result would be stored along another axis than its rows are read")
     if isinstance(nest.rows, Scanning | Sorting):
@@ -63,6 +81,12 @@ def objection(problem: Problem) -> Refusal | None:
     if blocks < problem.target.sm_count // 2 and block_bytes > _BLOCK_BYTES_PER_LAUNCH:
         return Refusal("a row that is walked twice cannot be split, and so few long rows would leave most SMs idle")
     return None
+
+
+def _is_plain_sum(problem: Problem) -> bool:
+    """Whether a part's matmuls share no weight among rows, as in a dot product, and so run as any reduction does."""
+    roles = roles_of(problem.part)
+    return roles is not None and not roles.n
 
 
 def _answers(problem: Problem) -> Iterator[Schedule | Refusal]:
@@ -84,4 +108,4 @@ def _fitted(problem: Problem, schedule: Schedule) -> Schedule | Refusal:
 def _streamed(problem: Problem) -> Problem:
     """The problem in the form that takes the fewest passes."""
     part = with_online_softmax(problem.part)
-    return problem if part is problem.part else Problem(part, problem.target, problem.facts)
+    return problem if part is problem.part else replace(problem, part=part)

@@ -28,6 +28,7 @@ class Problem:
     target: Target
     facts: Facts
     block_threads: int | None = None  # of a part whose launch this one could share
+    sm_share: float = 1  # of the SMs, which persistent parts of one launch divide among them
 
     @cached_property
     def order(self) -> tuple[Symbol, ...]:
@@ -44,6 +45,11 @@ class Problem:
         unread = set(self.part.axes).difference(*map(address_axes, large))
         large += [access for access in weights if address_axes(access) & unread]
         return sorted(large, key=lambda access: (-weights[access], isinstance(access, Load)))
+
+    @cached_property
+    def moved_bytes(self) -> int:
+        """What the major accesses touch in all."""
+        return sum(traffic(access, self.facts) for access in self.major)
 
     @cached_property
     def loaded_bytes(self) -> int:

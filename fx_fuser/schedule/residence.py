@@ -2,6 +2,7 @@
 
 from typing import assert_never
 
+from fx_fuser.ir import index as ix
 from fx_fuser.ir.loop.nest import Nest, Reducing
 from fx_fuser.ir.loop.scalars import TRUE, Load, reachable
 from fx_fuser.schedule.schedule import Residence, Schedule, Tiling
@@ -21,6 +22,13 @@ def residences(nest: Nest, schedule: Schedule, tile: Tile) -> dict[Run, Residenc
         if granted := next((x for x in wishes if _is_possible(x, load, nest, schedule, tile)), None):
             found.setdefault(tile.place[load][0], granted)
     return {run: residence for run, residence in found.items() if residence is not Residence.REGISTERS}
+
+
+def lies_in_one_word(run: Run) -> bool:
+    """Whether a run is too small for `cp.async`, but the aligned word around it lies within the tensor."""
+    size, span = run.buffer.dtype.itemsize, run.buffer.span
+    is_small = run.length == run.width and run.length * size < _ASYNC_BYTES
+    return is_small and run.buffer.aligned and ix.divides(_ASYNC_BYTES, span * size)
 
 
 def rows_tiling(nest: Nest, schedule: Schedule) -> Tiling | None:
@@ -48,8 +56,8 @@ def _is_possible(residence: Residence, load: Load, nest: Nest, schedule: Schedul
         case Residence.NEXT_STEP:
             return _streams(load, nest, schedule, tile)
         case Residence.RING:
-            is_wide = run.width * run.buffer.dtype.itemsize >= _ASYNC_BYTES
-            return is_wide and load.mask is TRUE and _streams(load, nest, schedule, tile)
+            can_copy = run.width * run.buffer.dtype.itemsize >= _ASYNC_BYTES or lies_in_one_word(run)
+            return can_copy and load.mask is TRUE and _streams(load, nest, schedule, tile)
         case _:
             assert_never(residence)
 
@@ -62,4 +70,5 @@ def _streams(load: Load, nest: Nest, schedule: Schedule, tile: Tile) -> bool:
         return False
     slot = tile.cursors[-1].slot
     inputs = (x for x in reachable(load.operands) if isinstance(x, Load))
-    return load.depth == 0 and slot in tile.needs[load] and not any(slot in tile.needs[x] for x in inputs)
+    is_global = all(x.buffer.role != "shared" for x in reachable([load]) if isinstance(x, Load))
+    return is_global and load.depth == 0 and slot in tile.needs[load] and not any(slot in tile.needs[x] for x in inputs)

@@ -5,12 +5,14 @@ from math import prod
 from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.ir.loop.nest import Nest, Refusal, Sorting, nest_of
 from fx_fuser.ir.loop.part import Part
-from fx_fuser.ir.loop.scalars import Accumulate, Prefix
+from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Prefix
+from fx_fuser.schedule import fragments
 from fx_fuser.schedule.residence import residences
+from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Residence, Schedule
 from fx_fuser.schedule.teams import team_shape
 from fx_fuser.schedule.tile import Run, Tile, cursors_of
-from fx_fuser.target import VECTOR_BYTES
+from fx_fuser.target import LINE_BYTES, VECTOR_BYTES
 
 
 def nest_under(part: Part, schedule: Schedule) -> Nest | Refusal:
@@ -21,12 +23,17 @@ def nest_under(part: Part, schedule: Schedule) -> Nest | Refusal:
 def shared_bytes(nest: Nest, schedule: Schedule) -> int:
     """A bound on the shared memory of one block: its teams' slots, and the operands that wait there."""
     sizes = [schedule.threads * state_bytes(prefix) for prefix in nest.part.find(Prefix)]
+    for first, own in zip(nest.part.prologue, schedule.prologues, strict=False):
+        sizes += [buffer_bytes(buffer) for buffer in first.writes]
+        sizes += [shared_bytes(x, own) for x in [nest_under(suited(first, own), own)] if isinstance(x, Nest)]
     states = nest.part.reductions
     if isinstance(level := nest.rows, Sorting):  # the team along its row also reduces the ranks
         states, slots = [], team_shape(schedule, level.axes).slots
         sizes += [sort_bytes(level, schedule), *(slots * state_bytes(x) for x in level.states + level.ranks.states)]
     for state in states:
         kept = [tiling for tiling in schedule.tilings if not tiling.within(state.over)]
+        if schedule.tensor_cores:
+            kept[-2] = fragments.received(kept[-2])
         sets = 2 if schedule.persistent_blocks or any(tiling.loops for tiling in kept) else 1
         held = prod(tiling.unroll * tiling.vector for tiling in kept)
         sizes.append(sets * held * team_shape(schedule, state.over).slots * state_bytes(state))
@@ -50,6 +57,12 @@ def packs_in_step(run: Run, tile: Tile) -> int:
     """How many packs of a run a thread loads in one step: one for each copy and element that the run varies with."""
     copies = (cursor.tiling.unroll for cursor in tile.cursors if cursor.slot in run.needs)
     return prod(copies) * prod(cursor.tiling.vector for cursor in tile.cursors if cursor.element in run.needs)
+
+
+def buffer_bytes(shared: Buffer) -> int:
+    """The size of a shared buffer: whole lines, since its pieces are swizzled within each."""
+    assert isinstance(shared.span, int)
+    return -(-shared.span * shared.dtype.itemsize // LINE_BYTES) * LINE_BYTES
 
 
 def pack_bytes(run: Run) -> int:

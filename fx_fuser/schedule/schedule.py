@@ -107,6 +107,9 @@ class Schedule:
     stages: int = 1  # of a ring
     persistent_blocks: int | None = None  # launch only so many, each of which walks over several tiles
     filler: bool = False  # its blocks are brief, so in a shared launch they go last and fill the gaps
+    tensor_cores: bool = False  # a matmul's sums are taken by `mma.sync`: see fragments.py
+    prologues: tuple["Schedule", ...] = ()  # one for each part of the prologue
+    labels: tuple[str, ...] = ()  # names for the tilings, where the usual ones would mislead
 
     @property
     def threads(self) -> int:
@@ -127,10 +130,15 @@ class Schedule:
         """What the generated code calls each tiling."""
         count = len(self.tilings)
         usual = {1: ("item",), 2: ("row", "col"), 3: ("batch", "row", "col")}
-        return usual.get(count) or tuple(f"dim{place}" for place in range(count))
+        return (
+            self.labels
+            if len(self.labels) == count
+            else usual.get(count) or tuple(f"dim{place}" for place in range(count))
+        )
 
     def __str__(self) -> str:
         flags = [name for name in ("cluster", "staged", "recompute", "prefetch", "backwards") if getattr(self, name)]
+        flags += ["tensor cores"] * self.tensor_cores
         flags += [f"{self.persistent_blocks} persistent blocks"] if self.persistent_blocks else []
         flags += [f"a ring of {self.stages} steps"] if Residence.RING in dict(self.residences).values() else []
         lines = [f"  {name}: {tiling}" for name, tiling in zip(self.names, self.tilings, strict=True)]

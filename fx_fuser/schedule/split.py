@@ -56,5 +56,5 @@ def split_off_finish(part: Part, schedule: Schedule, numbers: Iterator[int]) -> 
         merged[state] = Accumulate(state.dtype, loads, state.reducer, frozenset(left), True)
 
     first = part.keeping([*(store for store in part.stores if store.axes & over), *partials])
-    finish = Part(axes, tuple(store for store in part.stores if not store.axes & over), part.origins)
+    finish = Part(axes, tuple(store for store in part.stores if not store.axes & over), part.origins, part.scatters)
     return first, finish.replacing(merged)

@@ -44,5 +44,6 @@ def team_shape(schedule: Schedule, over: frozenset[Symbol]) -> TeamShape:
 def thread_digits(schedule: Schedule, over: frozenset[Symbol]) -> list[tuple[int, bool]]:
     """The digits of a thread's number, highest first: each one's range, and whether it runs along `over`."""
     warps = [(tiling.warps, tiling.within(over)) for tiling in schedule.tilings]
-    threads = [(tiling.threads, tiling.within(over)) for tiling in schedule.tilings]
+    # A tensor core has already summed over the lanes.
+    threads = [(tiling.threads, tiling.within(over) and not schedule.tensor_cores) for tiling in schedule.tilings]
     return [digit for digit in warps + threads if digit[0] > 1]

@@ -3,12 +3,16 @@
 from math import prod
 from typing import assert_never
 
+import torch
+
 from fx_fuser.errors import FuserError
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.ir.loop.matmul import roles_of
 from fx_fuser.ir.loop.nest import Nest, Reducing, Refusal, Scanning, Sorting, nest_of
 from fx_fuser.ir.loop.part import Part
+from fx_fuser.schedule.fragments import LANES_ALONG_K, LANES_ALONG_N
 from fx_fuser.schedule.residence import loops_along_rows, rows_tiling
 from fx_fuser.schedule.resources import nest_under, shared_bytes
 from fx_fuser.schedule.rewrites import suited
@@ -35,6 +39,9 @@ def validate(part: Part, schedule: Schedule, target: Target, facts: Facts | None
         _check_coverage(tiling, name, facts)
     if isinstance(nest := nest_under(suited(part, schedule), schedule), Refusal):
         raise ScheduleError(f"the last tiling makes rows of the wrong axes: {nest.reason}")
+    _check_prologues(part, schedule, target, facts)
+    if schedule.tensor_cores:
+        _check_tensor_cores(nest, schedule)
     _check_peeling(nest, schedule)
     _check_residences(nest, schedule)
     match nest.rows:
@@ -120,6 +127,35 @@ def _check_coverage(tiling: Tiling, name: str, facts: Facts | None) -> None:
             at_most(tiling.extent, (capacity + 1) * tiling.vector - 1),
             f"{name}: its steps, blocks, unrolling and threads cover {capacity} of {tiling.vectors} vectors",
         )
+
+
+def _check_prologues(part: Part, schedule: Schedule, target: Target, facts: Facts | None) -> None:
+    _require(len(schedule.prologues) == len(part.prologue), f"the part has {len(part.prologue)} prologues to schedule")
+    for first, own in zip(part.prologue, schedule.prologues, strict=True):
+        validate(first, own, target, facts)
+        is_one_block = own.tiles == 1 and own.threads == schedule.threads and not own.persistent_blocks
+        _require(is_one_block, f"a prologue is run by one block of {schedule.threads} threads")
+
+
+def _check_tensor_cores(nest: Nest, schedule: Schedule) -> None:
+    roles = roles_of(nest.part)
+    dtypes = {operand.dtype for state in nest.part.reductions for operand in state.operands}
+    if roles is None or nest.stores or dtypes not in ({torch.bfloat16}, {torch.float16}) or len(schedule.tilings) < 3:
+        raise ScheduleError("tensor cores take matmuls of one 16-bit type, in tilings that end with m, n and k")
+    *batch, m, n, k = schedule.tilings
+    _require(
+        set(m.axes) <= roles.m and set(n.axes) <= roles.n and set(k.axes) == roles.k,
+        "for tensor cores the last three tilings must be those of the rows, of the weight's columns, and of the sum",
+    )
+    _require(
+        (n.threads, k.threads) == (LANES_ALONG_N, LANES_ALONG_K), "a tensor core's lanes are 8 along n by 4 along k"
+    )
+    _require(m.tile == m.unroll and m.vector == m.block_count == 1, "for tensor cores each thread holds all the rows")
+    _require(all(t.unroll == t.vector == t.threads == 1 for t in batch), "a warp multiplies one matrix of a batch")
+    _require(
+        not (schedule.cluster or k.peel is not None or any(t.loops for t in (*batch, m, n))),
+        "with tensor cores there is no cluster, no peeling, and no loop but that along k",
+    )
 
 
 def _check_peeling(nest: Nest, schedule: Schedule) -> None:

@@ -120,6 +120,8 @@ def _node_line(node: nodes.Computed, names: Mapping[Node, _Name]) -> str:
             return line("ir.reduce", *operands, by=reducer.name, dims=axes, member=member)
         case nodes.Sort(order=order, axis=axis, member=member):
             return line("ir.sort", *operands, dim=axis, count=order.count, descending=order.descending, member=member)
+        case nodes.MatMul(alpha=alpha, beta=beta):
+            return line("ir.matmul", *operands, alpha=alpha, beta=beta)
         case nodes.Scan(reducer=reducer, axis=axis):
             return line("ir.scan", *operands, by=reducer.name, dim=axis)
         case _:

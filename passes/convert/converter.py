@@ -13,6 +13,7 @@ from fx_fuser.ir.layout import overlaps
 from fx_fuser.ir.reducers import PROD, SUM
 from fx_fuser.ir.tensor.build import IllFormed, require
 from fx_fuser.ir.tensor.nodes import Node, Scatter
+from fx_fuser.passes.convert.matmuls import MATMULS, why_library
 from fx_fuser.passes.convert.registry import COMPLEX_RULES, RULES, aten, has_rule, is_view
 from fx_fuser.passes.convert.sizes import SizeTranslator, expression, find_sources, measured_nodes
 from fx_fuser.passes.convert.translator import Conversion, Translator, fixed_offset, is_complex, tensors_of
@@ -67,6 +68,8 @@ class Converter:
             return _OTHER_FORMS.get(getattr(node.target, "overloadpacket", None), NO_RULE)
         if node.target not in (COMPLEX_RULES if is_complex(node) else RULES):
             return f"{NO_RULE} on {'complex' if is_complex(node) else 'real'} numbers"
+        if node.target in MATMULS and "val" in node.meta and (reason := why_library(node)):
+            return reason
         if node in self._measured:
             return "the size of its result is known only once it has run"
         try:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fx_fuser.compat.aot_autograd import inputs_written_by_wrapper
 from fx_fuser.compat.min_cut import min_cut
+from fx_fuser.passes.convert.matmuls import MATMULS
 from fx_fuser.passes.convert.registry import RULES, is_cheap
 from fx_fuser.passes.graph.aliases import base_of, readers, written_by
 
@@ -26,7 +27,8 @@ def split_joint_graph(joint: fx.GraphModule, inputs: Sequence[Any], **settings: 
         inputs,
         fusible=[op.overloadpacket for op in RULES],
         # An embedding is stored for its later readers anyway. If it counts as fusible, they may not be computed again.
-        unfusible=[aten.embedding],
+        # A matmul is fused only if it has few rows, and what it reads is stored either way.
+        unfusible=[aten.embedding, *(op.overloadpacket for op in MATMULS)],
         cheap=[op.overloadpacket for op in RULES if is_cheap(op)],
         views=[op.overloadpacket for op in RULES if op.is_view],
         **settings,

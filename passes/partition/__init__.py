@@ -16,6 +16,7 @@ from torch import fx
 
 from fx_fuser.compat.internals import OpOverload
 from fx_fuser.ir.traversal import postorder
+from fx_fuser.passes.convert.matmuls import MATMULS
 from fx_fuser.passes.convert.sizes import hint
 from fx_fuser.passes.graph.aliases import COPY, aliases, base_of, is_alias, is_unpacking, readers, written_by
 from fx_fuser.passes.partition.collectives import overlapped_results, starts_collective
@@ -27,6 +28,7 @@ _SMALL_BYTES = 8 << 20  # a result that may be made a little early to save a lau
 _TINY_BYTES = 64 << 10  # one that may be made as early as can be
 _RELIEF = 4  # work is not put off once it holds this many times its results' bytes, so a sum of three still waits
 _MAX_OPS = 600  # in a segment, which keeps the planning of a graph linear
+_MAX_MATMULS = 12  # in a segment. Cuts by this count repeat with the layers, so equal layers still compile once.
 _MAX_RECOMPUTED_OPS = 16
 _CREATIONS = {aten.full, aten.full_like, aten.zeros, aten.ones, aten.new_zeros, aten.new_ones, aten.new_full}
 _FREE = _CREATIONS | {aten.arange, aten.scalar_tensor, aten.zeros_like, aten.ones_like, aten._to_copy, aten.clone}
@@ -215,12 +217,14 @@ class _Partitioner:
         for device in dict.fromkeys(map(_device, targets)):
             wanted = {target for target in targets if _device(target) == device}
             chunks: list[list[fx.Node]] = [[]]
-            ops = 0
+            ops = matmuls = 0
             for node in self._cone(wanted):
                 ops += not (is_alias(node) or is_unpacking(node) or node.target is COPY)
+                matmuls += node.target in MATMULS
                 overwrites_own = node.target is COPY and node.args[0] in chunks[-1]  # that must be in memory first
-                if ops > _MAX_OPS * len(chunks) or overwrites_own:
+                if ops > _MAX_OPS or matmuls > _MAX_MATMULS or overwrites_own:
                     chunks.append([])
+                    ops, matmuls = 1, int(node.target in MATMULS)
                 chunks[-1].append(node)
             for chunk in chunks:
                 nodes = self._cone(node for node in chunk if node not in self.available and not is_alias(node))

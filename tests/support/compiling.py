@@ -3,6 +3,7 @@
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fx_fuser.codegen.overlap import Overlap
 from fx_fuser.compile.fusion import compile_fusion
 from fx_fuser.compile.link import guards_for, link
 from fx_fuser.frontend.graph import op_name
@@ -12,6 +13,8 @@ from fx_fuser.passes.decompose import decompositions
 from fx_fuser.passes.partition import Segment, partition
 from fx_fuser.passes.partition.mutations import write_in_place
 from fx_fuser.target import Target
+
+AMID_KERNELS = Overlap(releases=True)
 
 
 def tensor(*shape, dtype=torch.bfloat16):
@@ -33,12 +36,12 @@ def steps_of(fn, *args):
     return converter, partition(graph, lambda node: converter.refusal(node) is None)
 
 
-def program_of(fn, *args, target=None):
+def program_of(fn, *args, target=None, overlap=AMID_KERNELS):
     converter, steps = steps_of(fn, *args)
     (segment,) = (step for step in steps if isinstance(step, Segment))
     conversion = converter.convert(segment.nodes, segment.outputs)
     labels = {value: op_name(node) for value, node in conversion.origins.items()}
-    return compile_fusion(conversion.fusion, target or Target(), Facts(), labels)
+    return compile_fusion(conversion.fusion, target or Target(), Facts(), labels, overlap=overlap)
 
 
 def executable_of(program):

@@ -11,6 +11,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from fx_fuser.backend import compile_module
+from fx_fuser.codegen.library import LibraryLaunch
 from fx_fuser.frontend.graph import FusedSegment
 from fx_fuser.options import Options
 from fx_fuser.passes.joint.library import is_library_call
@@ -43,6 +44,12 @@ class Watch:
     def launches(self):
         variants = (variant for segment in self.segments for variant in segment.variants)
         return [launch for variant in variants for launch in variant.program.launches]
+
+    @property
+    def library_calls(self):
+        """Those that a variant of a segment chose."""
+        steps = (step for segment in self.segments for variant in segment.variants for step in variant.program.steps)
+        return [step for step in steps if isinstance(step, LibraryLaunch)]
 
     @property
     def unfused(self):

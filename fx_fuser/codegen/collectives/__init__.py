@@ -6,6 +6,7 @@ A new one subclasses `Collective`, and is named in `collective_for`.
 from typing import assert_never
 
 from fx_fuser.codegen.collectives.base import Collective
+from fx_fuser.codegen.collectives.mma import TensorCores
 from fx_fuser.codegen.collectives.reduce import Reductions
 from fx_fuser.codegen.collectives.scan import Scans
 from fx_fuser.codegen.collectives.sort import Sorts
@@ -17,6 +18,8 @@ def collective_for(frame: Frame) -> Collective:
     match level := frame.nest.rows:
         case None:
             return Collective(frame)
+        case Reducing() if frame.schedule.tensor_cores:
+            return TensorCores(frame, level)
         case Reducing():
             return Reductions(frame)
         case Scanning():

@@ -22,6 +22,9 @@ class Collective:
         self.frame = frame
         self.view = View(frame.tile, frame.walks)  # in which it reads a row's operands
 
+    def locate(self) -> None:
+        """Give values to digits of its own, once the thread's are known."""
+
     def begin_rows(self) -> None:
         """Declare what lasts from one row to the next."""
 

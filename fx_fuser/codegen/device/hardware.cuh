@@ -23,6 +23,7 @@ using u64 = unsigned long long;
 FXF_DEVICE int thread_index() { return threadIdx.x; }
 FXF_DEVICE int block_index() { return blockIdx.x; }
 
+FXF_DEVICE void sync_warp() { __syncwarp(); }
 FXF_DEVICE void sync_block() { __syncthreads(); }
 
 FXF_DEVICE void sync_cluster() {
@@ -33,11 +34,23 @@ FXF_DEVICE void sync_cluster() {
 #endif
 }
 
-// Waits until the previous kernel's stores are visible, then lets the next kernel start up.
-FXF_DEVICE void await_predecessor() {
+// Waits until the previous kernel has finished, and its stores are visible.
+FXF_DEVICE void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// Lets the next kernel start up, once every block has said so.
+FXF_DEVICE void release_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+FXF_DEVICE void await_predecessor() {
+  wait_for_predecessor();
+  release_successor();
 }
 
 // Waits for this thread's own copy_async calls. Other threads need a barrier after it.
@@ -214,6 +227,21 @@ FXF_DEVICE u32 fetch_add_bf16x2(u16* p, u32 pair) {
 }
 #endif
 
+// d += a b, by a whole warp, for a of 16 x 16 and b of 16 x 8. Each word holds two neighbours along k. Lane 4g + t has:
+//   a: rows g and g + 8 at k = 2t, and the same rows at k = 2t + 8     b: column g at k = 2t, and at k = 2t + 8
+//   d: columns 2t and 2t + 1 of row g, and the same of row g + 8
+template <bool BF16>
+FXF_DEVICE void mma_m16n8k16(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#define FXF_MMA(type)                                                                                      \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                              \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                            \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (BF16) FXF_MMA("bf16");
+  else FXF_MMA("f16");
+#undef FXF_MMA
+}
+
 FXF_DEVICE float max_or_nan(float a, float b) {
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
@@ -227,6 +255,15 @@ FXF_DEVICE float min_or_nan(float a, float b) {
 }
 
 FXF_DEVICE u32 high_halves(u32 low, u32 high) { return __byte_perm(low, high, 0x7632); }
+
+// Four of the eight bytes of `a` and `b`, which the selector's hex digits number.
+FXF_DEVICE u32 pick_bytes(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
+
+// (x & mask) ^ flip. The compiler takes two instructions for it when both are constants.
+FXF_DEVICE u32 mask_and_flip(u32 x, u32 mask, u32 flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(flip));
+  return x;
+}
 
 FXF_DEVICE float from_f16(u16 bits) {
   float x;
@@ -249,6 +286,11 @@ FXF_DEVICE u32 to_bf16x2(float low, float high) {
 // An fma on two bf16 at once, one in each half of its operands.
 FXF_DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+FXF_DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 

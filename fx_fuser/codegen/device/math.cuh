@@ -39,12 +39,17 @@ FXF_DEVICE T lowest() {
   else return -highest<T>() - 1;
 }
 
+// The GPU converts a byte at an eighth of its usual rate. Put in the last places of 2^23, the byte needs only a subtraction.
+FXF_DEVICE float from_byte(u8 x) { return bit_cast<float>(0x4b000000u | x) - 0x1p23f; }
+FXF_DEVICE float from_byte(i8 x) { return bit_cast<float>(0x4b000080u ^ static_cast<u8>(x)) - (0x1p23f + 128); }
+
 // `Tensor.to`. A float reaches a narrow integer through a wide one, and then wraps.
 template <class To, class From>
 FXF_DEVICE To convert(From x) {
   if constexpr (element::same<To, bool>) return x != From(0);
   else if constexpr (element::is_floating<From> && element::same<To, u8>) return static_cast<u8>(static_cast<i64>(x));
   else if constexpr (element::is_floating<From> && sizeof(To) < 4) return static_cast<To>(static_cast<i32>(x));
+  else if constexpr (element::same<To, float> && (element::same<From, i8> || element::same<From, u8>)) return from_byte(x);
   else return static_cast<To>(x);
 }
 

@@ -58,18 +58,6 @@ FXF_DEVICE void store_one(T* p, compute_t<T> value) {
   store<1>(p, pack<T>(values));
 }
 
-// Copies to shared memory without passing through registers. Call wait_for_copies() before reading.
-template <int N, int W = N, class T>
-FXF_DEVICE void copy_async(Pack<T, N>* shared, const T* global) {
-  constexpr int bytes = element::Accesses<T, N, W>::bytes;
-  if constexpr (bytes >= 4) {
-#pragma unroll
-    for (int i = 0; i < N / W; ++i) hardware::start_copy<bytes>(shared->words + i * bytes / 4, global + i * W);
-  } else {
-    store_shared(shared, load<N, W>(global));
-  }
-}
-
 namespace element {
 
 template <class T>

@@ -150,6 +150,11 @@ struct Pack {
     }
   }
 
+  // An element as it lies in memory.
+  FXF_DEVICE T raw(int i) const {
+    return bit_cast<T>(static_cast<element::bits_t<T>>(words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8));
+  }
+
   // Makes the compiler forget what it has unpacked, so that only the packed words stay live.
   FXF_DEVICE void pin() {
 #pragma unroll

@@ -1,4 +1,4 @@
-"""Matrix products. They run in PyTorch's libraries, between kernels."""
+"""Matrix products. Those of few rows go into a fusion, and the others run in PyTorch's libraries, between kernels."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ import torch
 from fx_fuser.definition.ops.operands import Tensor, common_shape, expanded, require_floats
 from fx_fuser.definition.ops.registry import operation
 from fx_fuser.definition.trace import Trace
+from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import dtype_name
 from fx_fuser.ir.ops import Kind
 from fx_fuser.ir.tensor.build import require
+from fx_fuser.ir.tensor.matmul import FEW_ROWS, MATMUL_DTYPES, matmul
 from fx_fuser.ir.tensor.value import Value
 from fx_fuser.target import VECTOR_BYTES
 
@@ -21,6 +23,9 @@ def _matmul(trace: Trace, arg1: Tensor, arg2: Tensor) -> Value:
     fits = len(a) > 0 and len(b) > 0 and trace.sizes.equate(a[-1], b[-2:][0])
     require(fits, f"cannot multiply shapes {list(a)} and {list(b)}")
     shape = (*common_shape(trace, [a[:-2], b[:-2]]), *a[-2:-1], *b[1:][-1:])
+    left, right = arg1.place(2, [1]) if len(a) == 1 else arg1, arg2.place(2, [0]) if len(b) == 1 else arg2
+    if (product := _of_few_rows(trace, left, right, None)) is not None:
+        return product.reshape(shape)
     return trace.call(lambda _, x, y: [torch.matmul(x, y)], (arg1, arg2), [(shape, arg1.dtype)])[0]
 
 
@@ -30,10 +35,31 @@ def _linear(trace: Trace, arg1: Tensor, arg2: Tensor, bias: Tensor | None = None
     a, weight = arg1.shape, arg2.shape
     fits = len(a) > 0 and len(weight) == 2 and trace.sizes.equate(a[-1], weight[1])
     require(fits, f"cannot apply a weight of shape {list(weight)} to shape {list(a)}")
-    operands = arg1, arg2, None if bias is None else expanded(trace, bias, weight[:1])
-    return trace.call(lambda _, *xs: [torch.nn.functional.linear(*xs)], operands, [((*a[:-1], weight[0]), arg1.dtype)])[
-        0
-    ]
+    shape, added = (*a[:-1], weight[0]), None if bias is None else expanded(trace, bias, weight[:1])
+    if (
+        product := _of_few_rows(trace, arg1.place(2, [1]) if len(a) == 1 else arg1, arg2.permute([1, 0]), added)
+    ) is not None:
+        return product.reshape(shape)
+    return trace.call(lambda _, *xs: [torch.nn.functional.linear(*xs)], (arg1, arg2, added), [(shape, arg1.dtype)])[0]
+
+
+def _of_few_rows(trace: Trace, left: Value, right: Value, addend: Value | None) -> Value | None:
+    """The product as a node of the IR, with its batch axes as one, or None unless this call gives it few rows.
+
+    Against a lone matrix the batch counts as rows: [2, 3, K] by [K, N] is one product of 6 rows.
+    """
+    depth, width = right.shape[-2:]
+    if right.rank == 2:
+        left = left.reshape((ix.product(left.shape[:-1]), left.shape[-1])).expand((ix.product(left.shape[:-1]), depth))
+    else:
+        batch = common_shape(trace, [left.shape[:-2], right.shape[:-2]])
+        sides = ((left, (left.shape[-2], depth)), (right, (depth, width)))
+        left, right = (x.expand((*batch, *own)).reshape((ix.product(batch), *own)) for x, own in sides)
+    shape = (*left.shape[:-1], width)
+    sizes = [trace.sizes.value(size) for size in shape[-2:]]
+    if left.dtype not in MATMUL_DTYPES or None in sizes or min(filter(None, sizes), default=0) > FEW_ROWS:
+        return None
+    return Value(matmul(left.node, right.node, None if addend is None else addend.expand(shape).node))
 
 
 @operation("ops.grouped_mm")

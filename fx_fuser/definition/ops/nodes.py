@@ -19,6 +19,7 @@ from fx_fuser.ir.reducers import Reducer
 from fx_fuser.ir.tensor import build
 from fx_fuser.ir.tensor import value as values
 from fx_fuser.ir.tensor.build import IllFormed, require
+from fx_fuser.ir.tensor.matmul import matmul
 from fx_fuser.ir.tensor.nodes import Input, Output
 from fx_fuser.ir.tensor.value import Value
 
@@ -112,6 +113,13 @@ def _scan(trace: Trace, arg: Operand, by: str, dim: int) -> Value:
 @operation("ir.sort")
 def _sort(trace: Trace, arg: Operand, dim: int, count: int, descending: bool, member: str = "value") -> Value:
     return Value(build.sort(arg.node, dim, count, descending, member))
+
+
+@operation("ir.matmul")
+def _matmul(
+    trace: Trace, left: Operand, right: Operand, addend: Operand | None = None, alpha: float = 1, beta: float = 1
+) -> Value:
+    return Value(matmul(left.node, right.node, None if addend is None else addend.node, alpha, beta))
 
 
 @operation("ir.output")

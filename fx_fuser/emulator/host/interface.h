@@ -23,8 +23,11 @@ void fxf_commit_copies();
 void fxf_wait_for_copies(int pending_groups);
 
 // Threads that meet must come from the same `line` of the source.
+void fxf_sync_warp(int line);
 void fxf_sync_block(int line);
 void fxf_sync_cluster(int line);
+// `result` gets what `lane` offers, or with FXF_ALL_LANES, what each of the 32 does.
+constexpr int FXF_ALL_LANES = -1;
 void fxf_shuffle(const void* mine, void* result, int bytes, int lane, int line);
 
 [[noreturn]] void fxf_fail_assertion(const char* message);

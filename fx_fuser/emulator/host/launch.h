@@ -19,6 +19,7 @@ void start_cluster(int first_block) {
     block.barrier = now;
     block.arrived = 0;
     std::fill_n(block.arrived_in_warp, 32, 0);
+    std::fill_n(block.warp_barriers, 32, now);
     for (int i = 0; i < launch->threads; ++i) block.threads[i] = {&block, i, Status::RUNNING};
     start_shared_memory(block);
   }

@@ -31,12 +31,19 @@ void require_landed(const SharedByte& byte, int offset) {
   }
 }
 
+// Whether no barrier lies between the current thread and what another did at `time`.
+bool races_with(int thread, Time time) {
+  const Block& block = *current->block;
+  const bool same_warp = thread != SEVERAL_THREADS && thread / 32 == current->index / 32;
+  return thread != current->index && time >= block.barrier && !(same_warp && time < block.warp_barriers[thread / 32]);
+}
+
 void write_shared(int offset, int bytes, Time time) {
   Block& block = *current->block;
   for (int at = offset; at < offset + bytes; ++at) {
     SharedByte& byte = block.history[at];
     require_landed(byte, at);
-    if (byte.read >= block.barrier && byte.reader != current->index) {
+    if (races_with(byte.reader, byte.read)) {
       fault("missing sync_block: wrote shared byte %d, which another thread has read since the last barrier", at);
     }
     if (byte.peer_read >= cluster.barrier) {
@@ -62,7 +69,7 @@ void fxf_read_shared(const void* p, int bytes, int alignment) {
   for (int at = offset; at < offset + bytes; ++at) {
     SharedByte& byte = block.history[at];
     require_landed(byte, at);
-    if (byte.write >= block.barrier && byte.writer != current->index) {
+    if (races_with(byte.writer, byte.write)) {
       fault("missing sync_block: read shared byte %d, which thread %d has written since the last barrier", at,
             byte.writer);
     }

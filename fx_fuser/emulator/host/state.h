@@ -81,6 +81,7 @@ struct Block {
   Time barrier;  // the time of the last one, or of the block's start
   int arrived;
   int arrived_in_warp[32];
+  Time warp_barriers[32];  // the time of each warp's last sync_warp
 
   char* shared;
   std::vector<SharedByte> history;

@@ -132,6 +132,13 @@ void require_all_exited() {
 
 }  // namespace
 
+void fxf_sync_warp(int line) {
+  const int warp = current->index / 32;
+  current->bytes = 0;
+  meet(Status::AT_SHUFFLE, line, current->block->arrived_in_warp[warp],
+       [=](Group) { current->block->warp_barriers[warp] = ++now; });
+}
+
 void fxf_sync_block(int line) {
   meet(Status::AT_BLOCK_BARRIER, line, current->block->arrived, [](Group) {
     ++now;
@@ -154,6 +161,12 @@ void fxf_shuffle(const void* mine, void* result, int bytes, int lane, int line) 
   current->bytes = bytes;
   current->source_lane = lane;
   meet(Status::AT_SHUFFLE, line, current->block->arrived_in_warp[warp], [](Group lanes) {
-    for (const Thread& thread : lanes) memcpy(thread.result, lanes.first[thread.source_lane].offered, thread.bytes);
+    for (const Thread& thread : lanes) {
+      const bool all = thread.source_lane == FXF_ALL_LANES;
+      char* result = static_cast<char*>(thread.result);
+      for (const Thread& source : all ? lanes : Group{lanes.first + thread.source_lane, 1}) {
+        result = static_cast<char*>(mempcpy(result, source.offered, thread.bytes));
+      }
+    }
   });
 }

@@ -22,8 +22,11 @@ using u64 = unsigned long long;
 inline int thread_index() { return fxf_position.thread; }
 inline int block_index() { return fxf_position.block; }
 
+inline void sync_warp(int line = __builtin_LINE()) { fxf_sync_warp(line); }
 inline void sync_block(int line = __builtin_LINE()) { fxf_sync_block(line); }
 inline void sync_cluster(int line = __builtin_LINE()) { fxf_sync_cluster(line); }
+inline void wait_for_predecessor() {}
+inline void release_successor() {}
 inline void await_predecessor() {}
 inline void commit_copies() { fxf_commit_copies(); }
 
@@ -162,6 +165,15 @@ inline float min_or_nan(float a, float b) { return a != a || b != b ? __builtin_
 
 inline u32 high_halves(u32 low, u32 high) { return low >> 16 | (high & 0xffff0000); }
 
+inline u32 pick_bytes(u32 a, u32 b, u32 selector) {
+  const u64 bytes = static_cast<u64>(b) << 32 | a;
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return picked;
+}
+
+inline u32 mask_and_flip(u32 x, u32 mask, u32 flip) { return (x & mask) ^ flip; }
+
 inline float from_bf16(u16 bits) { return __builtin_bit_cast(float, static_cast<u32>(bits) << 16); }
 
 inline float from_f16(u16 bits) {
@@ -193,6 +205,29 @@ inline u32 to_bf16x2(float low, float high) { return to_bf16(low) | to_bf16(high
 inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
   const auto half = [=](int at) { return from_bf16(a >> at) * from_bf16(b >> at) + from_bf16(c >> at); };
   return to_bf16x2(half(0), half(16));
+}
+
+inline u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  const auto half = [=](int at) { return from_f16(a >> at) * from_f16(b >> at) + from_f16(c >> at); };
+  return to_f16x2(half(0), half(16));
+}
+
+template <bool BF16>
+void mma_m16n8k16(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2], int line = __builtin_LINE()) {
+  struct Operands {
+    u32 a[4], b[2];
+  };
+  const Operands mine = {{a[0], a[1], a[2], a[3]}, {b[0], b[1]}};
+  Operands all[32];
+  fxf_shuffle(&mine, all, sizeof mine, FXF_ALL_LANES, line);
+  const auto half = [](u32 word, int k) { return BF16 ? from_bf16(word >> k % 2 * 16) : from_f16(word >> k % 2 * 16); };
+  const int g = fxf_position.thread % 32 / 4, t = fxf_position.thread % 4;
+  for (int i = 0; i < 4; ++i) {
+    const int column = 2 * t + i % 2;
+    for (int k = 0; k < 16; ++k) {
+      d[i] += half(all[4 * g + k % 8 / 2].a[i / 2 + k / 8 * 2], k) * half(all[4 * column + k % 8 / 2].b[k / 8], k);
+    }
+  }
 }
 
 // Adding -0 leaves the bits alone, so that a neighbour outside the tensor is never changed.

@@ -14,6 +14,7 @@ from fx_fuser.ir.loop.scalars import (
     Accumulate,
     Buffer,
     Indexed,
+    LibraryProduct,
     Load,
     Prefix,
     Rewriter,
@@ -44,6 +45,7 @@ class Part:
     stores: tuple[Store, ...]
     origins: tuple[Node, ...] = ()  # the tensor nodes that it computes, to say what it is
     scatters: bool = False  # it updates a buffer that an earlier part filled
+    prologue: tuple[Part, ...] = ()  # small parts that each block runs first, to fill its shared buffers
 
     @cached_property
     def scalars(self) -> list[Scalar]:
@@ -80,8 +82,15 @@ class Part:
         return [state for state in self.reductions if isinstance(state.reducer, Order)]
 
     @cached_property
+    def library(self) -> LibraryProduct | None:
+        """The matmul that it stores, if it is a call to the library and no kernel."""
+        return next((store.value for store in self.stores if isinstance(store.value, LibraryProduct)), None)
+
+    @cached_property
     def reads(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(load.buffer for load in self.find(Load)))
+        """The buffers in global memory that it or its prologue loads from."""
+        buffers = (load.buffer for part in (*self.prologue, self) for load in part.find(Load))
+        return tuple(dict.fromkeys(buffer for buffer in buffers if buffer.role != "shared"))
 
     @cached_property
     def writes(self) -> tuple[Buffer, ...]:

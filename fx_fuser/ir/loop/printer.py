@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
+from textwrap import indent
 from typing import assert_never
 
 from fx_fuser.ir import index as ix
@@ -22,7 +23,10 @@ def format_part(part: Part) -> str:
     names = (*_AXIS_NAMES, *(f"i{place}" for place in range(len(_AXIS_NAMES), len(part.axes))))
     axes = {axis: ix.axis_symbol(name, extent([axis])) for axis, name in zip(part.axes, names, strict=False)}
     nest = nest_of(part.rewrite(axes.values(), {old: new.expr for old, new in axes.items()}))
-    return f"no nest: {nest.reason}" if isinstance(nest, Refusal) else "\n".join(_Printer(nest).run())
+    if isinstance(nest, Refusal):
+        return f"no nest: {nest.reason}"
+    prologue = [f"in each block:\n{indent(format_part(first), '  ')}" for first in part.prologue]
+    return "\n".join([*prologue, *_Printer(nest).run()])
 
 
 class _Printer:
@@ -132,6 +136,8 @@ class _Printer:
                 return self._let(scalar, f"checked({self._names[scalar.operands[0]]} < {length})")
             case sc.Accumulate(reducer=reducer):
                 return self._let(scalar, f"{reducer}({operands})")
+            case sc.LibraryProduct():
+                return self._let(scalar, f"library_matmul({operands})")
             case sc.Prefix(reducer=reducer, axis=axis):
                 return self._let(scalar, f"running_{reducer}({operands}, along={axis})")
             case sc.Ranked(name=name):

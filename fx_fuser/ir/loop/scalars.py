@@ -25,9 +25,12 @@ S = TypeVar("S", bound="Scalar")
 
 @dataclass(frozen=True, eq=False)
 class Buffer(Interned):
-    """A tensor's memory, as a flat run of elements: a fusion's argument, its result, or a temporary."""
+    """A tensor's memory, as a flat run of elements: a fusion's argument, its result, or a temporary.
 
-    role: Literal["in", "out", "tmp"]
+    A `shared` one lies in shared memory, where each block has its own.
+    """
+
+    role: Literal["in", "out", "tmp", "shared"]
     number: int
     dtype: torch.dtype
     span: Index  # in elements
@@ -134,8 +137,16 @@ class Accumulate(_Scalar):
 
     @property
     def terms(self) -> list[tuple[Scalar, ...]]:
-        width = len(self.reducer.state) if self.merges else 1 + self.reducer.finds_position
+        width = len(self.reducer.state) if self.merges else self.reducer.arity
         return [self.operands[start : start + width] for start in range(0, len(self.operands), width)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LibraryProduct(_Scalar):
+    """An element of a matmul that the library computes. Operands: strided loads of left, right and perhaps addend."""
+
+    alpha: float
+    beta: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -206,7 +217,18 @@ class Store(_Access):
 Access: TypeAlias = Load | Store
 Indexed: TypeAlias = Position | Test | Ranked | Access
 Scalar: TypeAlias = (
-    Const | Argument | Apply | Convert | Choose | Checked | After | Accumulate | Member | Prefix | Indexed
+    Const
+    | Argument
+    | Apply
+    | Convert
+    | Choose
+    | Checked
+    | After
+    | Accumulate
+    | LibraryProduct
+    | Member
+    | Prefix
+    | Indexed
 )
 
 TRUE, FALSE = Const(torch.bool, (), True), Const(torch.bool, (), False)
@@ -326,6 +348,8 @@ class Rewriter:
             case Accumulate(reducer=reducer, over=over, merges=merges):
                 axes = frozenset[Symbol]().union(*(ix.symbols(self.indices.get(axis, axis.expr)) for axis in over))
                 return Accumulate(dtype, args, reducer, frozenset(a for a in axes if a.stop is not None), merges)
+            case LibraryProduct(alpha=alpha, beta=beta):
+                return LibraryProduct(dtype, args, alpha, beta)
             case Member(name=name):
                 return member(args[0], name)
             case Prefix(reducer=reducer, axis=axis):

@@ -27,6 +27,7 @@ from fx_fuser.ir.tensor.nodes import (
     Gather,
     Input,
     Iota,
+    MatMul,
     Node,
     Reduce,
     Reindex,
@@ -141,6 +142,14 @@ def _compute(node: Computed, operands: list[Tensor], sizes: Sizes, device: torch
         case Sort(order=order, axis=axis, member=member):
             values, places = operands[0].sort(stable=True, dim=axis, descending=order.descending)
             return (places if member == "position" else values).narrow(axis, 0, order.count)
+        case MatMul(alpha=alpha, beta=beta):
+            left, right, *addend = operands
+            with torch.autocast(device.type, enabled=False):
+                if not addend:
+                    return left @ right
+                return (torch.addmm if left.dim() == 2 else torch.baddbmm)(
+                    addend[0], left, right, beta=beta, alpha=alpha
+                )
         case Scan(reducer=reducer, axis=axis):
             return _SCANS[reducer.name](operands[0], axis).to(node.dtype)
         case _:

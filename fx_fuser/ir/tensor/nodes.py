@@ -109,6 +109,17 @@ class Reduce(_Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class MatMul(_Node):
+    """`alpha * left @ right + beta * addend`, summed in float32 and rounded once. The addend may be missing.
+
+    It is a node of its own, and no product and sum, because each variant may still hand it to the library.
+    """
+
+    alpha: float
+    beta: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Scan(_Node):
     """A reducer's result for every prefix along `axis`."""
 
@@ -134,7 +145,7 @@ class Scatter(_Node):
 
 
 Computed: TypeAlias = (
-    Constant | Iota | Elementwise | Cast | Where | Reindex | Concat | Gather | Reduce | Scan | Sort | Scatter
+    Constant | Iota | Elementwise | Cast | Where | Reindex | Concat | Gather | Reduce | MatMul | Scan | Sort | Scatter
 )
 Node: TypeAlias = Input | Computed
 

@@ -14,6 +14,7 @@ from fx_fuser.ir.tensor.nodes import (
     Gather,
     Input,
     Iota,
+    MatMul,
     Node,
     Output,
     Reduce,
@@ -75,6 +76,8 @@ def _definition(node: Node, names: Mapping[Node, str]) -> str:
             return f"reduce({operands[0]}, by={reducer}, axes=[{_joined(axes)}]){_member(reducer, member)}"
         case Sort(order=order, axis=axis, member=member):
             return f"sort({operands[0]}, {order}={order.count}, axis={axis}){_member(order, member)}"
+        case MatMul(alpha=alpha, beta=beta):
+            return f"matmul({_joined(operands)}{'' if alpha == beta == 1 else f', {alpha=}, {beta=}'})"
         case Scan(reducer=reducer, axis=axis, member=member):
             return f"scan({operands[0]}, by={reducer}, axis={axis}){_member(reducer, member)}"
         case _:

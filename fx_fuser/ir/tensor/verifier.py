@@ -10,6 +10,7 @@ from fx_fuser.ir.index import Expr, Index, Shape, Symbol
 from fx_fuser.ir.layout import overlaps
 from fx_fuser.ir.tensor import build
 from fx_fuser.ir.tensor.build import IllFormed, normal_strides, require
+from fx_fuser.ir.tensor.matmul import matmul
 from fx_fuser.ir.tensor.nodes import (
     Cast,
     Concat,
@@ -19,6 +20,7 @@ from fx_fuser.ir.tensor.nodes import (
     Gather,
     Input,
     Iota,
+    MatMul,
     Node,
     Output,
     Reduce,
@@ -121,6 +123,8 @@ def _inferred_type(node: Node) -> tuple[torch.dtype, Shape]:
             rebuilt = build.reduce(reducer, x, axes, member)
         case Sort(order=order, axis=axis, member=member), (x,):
             rebuilt = build.sort(x, axis, order.count, order.descending, member)
+        case MatMul(alpha=alpha, beta=beta), (left, right, *addend):
+            rebuilt = matmul(left, right, next(iter(addend), None), alpha, beta)
         case Scan(reducer=reducer, axis=axis, member=member), (x,):
             rebuilt = build.scan(reducer, x, axis, member)
         case _:

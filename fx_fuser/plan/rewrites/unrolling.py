@@ -6,9 +6,10 @@ from collections.abc import Collection
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index, Symbol
-from fx_fuser.ir.loop.part import Part, extent
+from fx_fuser.ir.loop.matmul import roles_of
+from fx_fuser.ir.loop.part import Part, address_axes, extent
 from fx_fuser.ir.loop.scalars import Load, Test
-from fx_fuser.plan.access import memory_order, strides_of
+from fx_fuser.plan.access import memory_order, strides_of, traffic
 from fx_fuser.plan.domain import Axes, replace_axis, simplify, split, unroll
 from fx_fuser.plan.storage import SMALL_REDUCTION
 from fx_fuser.target import VECTOR_BYTES
@@ -18,6 +19,7 @@ _MAX_UNROLLED_PIECES = 4
 _SHORT_RUN = 4  # an innermost axis up to this long belongs inside a thread
 _SHARED_LOADS = 1.5  # two neighbours go together if they need less than this many times the loads of one
 _MAX_UNROLLED_SCALARS = 1200
+_MAX_CODES = 16  # in one element of a quantized weight
 _MAX_CUTS = 12
 _CUT_ALIGNMENT = 8  # elements; narrower pieces of a row would share memory sectors and lose their vectors
 _SHORTEST_CUT_ROW = 256  # elements; parts run one after the other, and short pieces waste what DRAM fetches with them
@@ -39,13 +41,13 @@ def unroll_repeats(part: Part) -> Part:
 
 def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
     """The part as pieces without the branches of concats, and without axes that are too short to share."""
-    if part.scanned or part.sorts or part.scatters:
+    if part.scanned or part.sorts or part.scatters or part.library:
         return [part]
     if len(part.reduced) == 1 and _suits_one_thread(part, part.reduced[0], facts):
         for axis in [axis for axis in part.axes if axis in part.reduced[0]]:
             part = unroll(part, axis)
     finished: list[Part] = []
-    pending = [part]
+    pending = [with_whole_words(part, part.axes, axes, facts)]
     while pending:
         part = pending.pop(0)
         if unrolled := _unroll_equal_pieces(part, axes) or _unroll_short_run(part, facts) or _unroll_overlap(part):
@@ -55,6 +57,29 @@ def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
         else:
             finished.append(part)
     return finished
+
+
+def without_equal_pieces(part: Part, axes: Axes) -> Part:
+    """The part with every concat of a few equal pieces unrolled, which is all of `refine` that keeps it one part."""
+    while not (part.scanned or part.sorts) and (unrolled := _unroll_equal_pieces(part, axes)):
+        part = simplify(unrolled, axes)
+    return part
+
+
+def with_whole_words(part: Part, among: Collection[Symbol], axes: Axes, facts: Facts) -> Part:
+    """A matmul in which one thread takes all the codes that are packed in an element of the weight, along these axes.
+
+    For `words[k // 8] >> 4 * (k % 8)`, a step along k then takes one word and makes eight terms.
+    """
+    roles = roles_of(part)
+    if not roles or not roles.weight_loads:
+        return part
+    codes = max(roles.weight_loads, key=lambda load: traffic(load, facts))
+    for axis in (axis for axis in part.axes if axis in among and axis in roles.n | roles.k):
+        is_last = {axis} in (roles.n, roles.k)
+        if axis not in address_axes(codes) and not is_last and _can_unroll(part, [axis], extent([axis]), _MAX_CODES):
+            return simplify(unroll(part, axis), axes)
+    return part
 
 
 def _can_unroll(part: Part, axes: Collection[Symbol], copies: Index, most: int) -> bool:

@@ -28,7 +28,7 @@ _SMALL_BYTES = 1 << 20  # the time for less than this is latency, however it is 
 
 def propose(problem: Problem) -> Iterator[Schedule]:
     """Schedules for a nest with one reducing level, the last of which fits any GPU."""
-    if not _has_one_reduction(problem.nest):
+    if not _has_one_reduction(problem.nest) or problem.part.prologue:
         return
     reduced = problem.nest.row_axes
     if problem.nest.passes == 1 and short_inner_run(problem):

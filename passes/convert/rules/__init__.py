@@ -10,6 +10,7 @@ from fx_fuser.passes.convert.rules import (  # noqa: F401
     grid_sample,
     indexing,
     losses,
+    matmuls,
     movement,
     nll,
     normalization,

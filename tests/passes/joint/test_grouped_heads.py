@@ -69,6 +69,7 @@ def training(device, length=LENGTH):
 )
 def test_forward_and_backward_take_the_heads_as_they_are(repeat, heads, device):
     def fn(q, k, v):
+        q = q.contiguous() if repeat is tiled else q  # see below, on cuDNN's backward plan
         return F.scaled_dot_product_attention(q, repeat(k.sin()), repeat(v), is_causal=True)
 
     assert heads_seen(fn, training(device)) == [(HEADS, heads)] * 2
@@ -108,8 +109,8 @@ def decoding(device, mask_heads=1, offset=0):
 
 
 @pytest.mark.parametrize(("mask_heads", "dynamic"), [(1, False), (HEADS, False), (1, True)])
-def test_one_position_takes_its_group_as_positions(mask_heads, dynamic, device):
-    assert heads_seen(decode, decoding(device, mask_heads), dynamic=dynamic) == [(KV_HEADS, KV_HEADS)]
+def test_decoding_reads_the_cache_as_it_is(mask_heads, dynamic, device):
+    assert [keys for _, keys in heads_seen(decode, decoding(device, mask_heads), dynamic=dynamic)] == [KV_HEADS]
 
 
 def test_a_repeat_may_cover_only_part_of_a_group(device):
@@ -129,7 +130,7 @@ def test_attention_reads_the_keys_from_before_a_later_write(device):
 
 
 def test_a_cache_may_turn_up_misaligned(device):
-    assert heads_seen(decode, decoding(device), decoding(device, offset=1)) == [(KV_HEADS, KV_HEADS)]
+    assert [keys for _, keys in heads_seen(decode, decoding(device), decoding(device, offset=1))] == [KV_HEADS]
 
 
 @needs_gpu
@@ -147,4 +148,5 @@ def test_each_kernel_gets_what_it_takes(kernel):
     with sdpa_kernel(getattr(SDPBackend, kernel)):
         heads = HEADS if kernel == "EFFICIENT_ATTENTION" else KV_HEADS
         assert heads_seen(fn, lambda: [*training("cuda")(), *masks(LENGTH)]) == [(HEADS, heads)] * 2
-        assert heads_seen(fn, one_position, dynamic=False) == [(KV_HEADS, KV_HEADS)]
+        queries = KV_HEADS if kernel == "EFFICIENT_ATTENTION" else HEADS  # it takes a group as positions
+        assert heads_seen(fn, one_position, dynamic=False) == [(queries, KV_HEADS)]
