@@ -175,7 +175,7 @@ def _waste(problem: Problem, shape: _Shape, schedule: Schedule) -> float:
         cost += 0.2 / shape.point_bytes**2  # an instruction takes two points from each lane, so half of it idles
     if shape.streams_rows:
         cost += shape.rows / (n.tile * n.vector) / 2
-    return rounds * (steps * (step_bytes * cost + 1024) + 4096) + _LONE_BYTES * (k.blocks != 1) / 4
+    return rounds * (steps * (step_bytes * cost + 1024) + 4096) + _LONE_BYTES * (k.blocks != 1) / 2
 
 
 def _with_rings(problem: Problem, shape: _Shape, schedule: Schedule) -> Iterator[Schedule]:
