@@ -24,7 +24,7 @@ def prepare_process():
 
 
 def run_batch(numbers, options):
-    cases = {case: n for n in numbers for case in draw(options.seed * _SEEDS_APART + n, options.ways)}
+    cases = {case: n for n in numbers for case in draw(options.seed * _SEEDS_APART + n, options.ways, options.matmuls)}
     tally = Counter(programs=len(numbers))
     failures = run(list(cases), options.compiler, tally)
     tally["failures"] = len(failures)

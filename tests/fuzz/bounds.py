@@ -27,6 +27,7 @@ _PICKS |= {"gather", "index", "index_select", "embedding", "scatter", "reflectio
 _SUMS = {"sum", "mean"}  # in float32 at least
 _RUNNING_SUMS = {"cumsum", "scatter_add", "index_add", "index_put", "_index_put_impl", "embedding_dense_backward"}
 _RUNNING_SUMS |= {"unfold_backward", "reflection_pad1d_backward", "replication_pad1d_backward"}
+_PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
 _COMPOUND = {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data", "silu", "gelu"}
 _COMPOUND |= {"native_layer_norm", "native_group_norm", "native_batch_norm", "silu_backward", "gelu_backward"}
 _COMPOUND |= {"native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward"}
@@ -68,7 +69,8 @@ class Interval:
         return self.low is self.high
 
     def misses(self, x):
-        return ~(((x >= self.low) & (x <= self.high)) | (x.isnan() & self.low.isnan()))
+        x, low, high = (y.float() if y.itemsize == 1 else y for y in (x, self.low, self.high))  # fp8 has no order
+        return ~(((x >= low) & (x <= high)) | (x.isnan() & low.isnan()))
 
 
 class Bounds(TorchDispatchMode):
@@ -113,6 +115,8 @@ class Bounds(TorchDispatchMode):
             found = None
         elif name in _COMPOUND or name in _FORMULAS:
             found = self._compound(_FORMULAS.get(name) or decomposition_table[op], args, kwargs)
+        elif name in _PRODUCTS and args[0].is_floating_point():
+            found = [_product(op, list(intervals.values()), **kwargs)]
         else:
             found = self._primitive(name, at, intervals)
         results = op(*args, **kwargs)
@@ -215,3 +219,19 @@ def _sum(name, at, floats):
         count = _ULPS + (0 if whole else sum(x.low.numel() for x in floats.values()) / max(1, low.numel()))
     slack = count * eps * magnitude
     return Interval((low - slack).to(dtype), (of(lambda x: x.high.double()) + slack).to(dtype))
+
+
+def _product(op, operands, **factors):
+    """A matmul is a sum in float32 at least, which is rounded once, after its addend."""
+    dtype, depth = operands[0].low.dtype, operands[-2].low.shape[-1]
+    eps, sizes = torch.finfo(_wide(dtype)).eps, {name: abs(factor) for name, factor in factors.items()}
+    middles = [(x.low.double() + x.high.double()) / 2 for x in operands]
+    middle = op(*middles, **factors)
+    least = op(*(x.abs().nan_to_num(posinf=0) for x in middles), **sizes)
+    most = op(*(torch.maximum(x.low.abs(), x.high.abs()).double().nan_to_num(posinf=0) for x in operands), **sizes)
+    whole = all(x.is_exact and not x.low.frac().nan_to_num().any() for x in operands)
+    if whole and bool((2 * most * eps <= 1).all()):  # a factor may be a half
+        exact = middle.to(dtype)
+        return Interval(exact, exact)
+    slack = most - least + (depth + _ULPS) * eps * most
+    return Interval((middle - slack).to(dtype), (middle + slack).to(dtype))

@@ -5,6 +5,7 @@ import random
 
 import torch
 
+from tests.fuzz import matmuls
 from tests.fuzz.moves import MOVES, Value
 from tests.fuzz.program import Input, Program, names_in, namespace
 
@@ -17,20 +18,21 @@ _OTHERS = (torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch
 _MAX_GROWTH = 4  # of a value, over the first input
 
 
-def generate(seed, calls=1):
-    return Draft(random.Random(seed), calls).finish()
+def generate(seed, calls=1, decodes=False):
+    """A program that `decodes` starts from a few rows, and is mostly matmuls."""
+    return Draft(random.Random(seed), calls, decodes).finish()
 
 
 class Draft:
-    def __init__(self, rng, calls):
-        self.rng = rng
+    def __init__(self, rng, calls, decodes):
+        self.rng, self.decodes = rng, decodes
         self.scopes = [namespace("cpu") for _ in range(calls)]
         self.inputs, self.lines, self.values = [], [], []
         self.differentiates = rng.random() < 0.15
         self.special = rng.random() < 0.05
-        self.dtype = self.any_dtype()
-        shapes = self._first_shapes(calls)
-        self.limit = max(2000, _MAX_GROWTH * max(map(math.prod, shapes)))
+        self.dtype = rng.choice(matmuls.DTYPES) if decodes else self.any_dtype()
+        shapes = self._few_rows(calls) if decodes else self._first_shapes(calls)
+        self.limit = max(20_000 if decodes else 2000, _MAX_GROWTH * max(map(math.prod, shapes)))
         self.values.append(self.input(shapes, self.dtype))
 
     def any_dtype(self):
@@ -48,7 +50,13 @@ class Draft:
             if (budget == 600 or budget // 8 < max(counts)) and max(counts) <= budget:
                 return tuple(map(tuple, (shape, *others)))
 
-    def input(self, shapes, dtype=None, constant=False):
+    def _few_rows(self, calls):
+        rng = self.rng
+        form = rng.choices(((), ("rows",), ("rows", 1), (1, "rows"), (2, "rows"), (5, "rows")), (2, 10, 1, 1, 2, 1))[0]
+        depths = [rng.choice(matmuls.DEPTHS) for _ in range(calls if rng.random() < 0.3 else 1)] * calls
+        return tuple((*(rng.choice(matmuls.ROWS) if n == "rows" else n for n in form), k) for k in depths[:calls])
+
+    def input(self, shapes, dtype=None, constant=False, **given_traits):
         """A new input, in a random layout. A `constant` one has no gradient."""
         rng, rank = self.rng, len(shapes[0])
         dtype = dtype or (self.dtype if rng.random() < 0.8 else self.any_dtype())
@@ -62,7 +70,7 @@ class Draft:
             "grad": (0.8 * (self.differentiates and dtype.is_floating_point and not constant), True),
         }
         traits = {trait: value for trait, (chance, value) in odds.items() if rng.random() < chance}
-        given = Input(f"x{len(self.inputs)}", tuple(shapes), dtype, **traits)
+        given = Input(f"x{len(self.inputs)}", tuple(shapes), dtype, **(traits | given_traits))
         self.inputs.append(given)
         for call, scope in enumerate(self.scopes):
             scope[given.name] = given.make(call)
@@ -75,8 +83,7 @@ class Draft:
 
     def let(self, expression, rounds=False, writable=True):
         """`rounds` marks a result that may differ in its last bits, which comparisons must then keep clear of."""
-        name = f"v{len(self.lines)}"
-        self.do(f"{name} = {expression}")
+        name = self.aside(expression)
         tensors = self._tensors(name)
         if max(x.numel() for x in tensors) > self.limit or tensors[0].dim() > 5:
             raise ValueError("too large")
@@ -86,6 +93,12 @@ class Draft:
         writable = writable and not (is_view and any(not source.writable for source in sources))
         self.values.append(Value(name, tensors, rounds, writable))
         return self.values[-1]
+
+    def aside(self, expression):
+        """The name of a value of any size, such as a decoded weight, which no later move picks."""
+        name = f"v{len(self.lines)}"
+        self.do(f"{name} = {expression}")
+        return name
 
     def do(self, line):
         for scope in self.scopes:
@@ -97,9 +110,9 @@ class Draft:
 
     def finish(self):
         rng = self.rng
-        moves, weights = zip(*MOVES, strict=True)
+        moves, weights = zip(*MOVES, *((move, n * (20 if self.decodes else 0.2)) for move, n in matmuls.MOVES), strict=True)
         weights = [weight * rng.choice((0.1, 1, 1, 4)) for weight in weights]  # so that programs differ in kind
-        length = rng.choice((2, 3, 4, 5, 6, 8, 12))
+        length = rng.choice((2, 3, 4, 5, 6, 8, 12)) + self.decodes
         while len(self.lines) < length:
             sizes = len(self.inputs), len(self.lines), len(self.values)
             try:

@@ -31,7 +31,7 @@ class Input:
     padding: int = 0  # after each row
     offset: int = 0
     expanded: tuple = ()  # the axes with a stride of zero
-    data: str = "whole"  # or "real", or "special" for whole numbers among infinities and NaNs
+    data: str = "whole"  # or "real", "any" integer of the dtype, or "special" for whole numbers among infs and NaNs
     grad: bool = False
 
     def make(self, call, device="cpu"):
@@ -48,6 +48,8 @@ class Input:
         generator = torch.Generator().manual_seed(zlib.crc32(self.name.encode()) + call)
         if self.data == "real":
             return (2 * torch.randn(count, generator=generator)).to(self.dtype)
+        if self.data == "any":
+            return torch.randint(-(2**62), 2**62, (count,), generator=generator).to(self.dtype)
         low, high = (0, 2) if self.dtype == torch.bool else (-4, 5) if self.dtype.is_signed else (0, 9)
         numbers = torch.randint(low, high, (count,), generator=generator).to(self.dtype)
         if self.data == "special":

@@ -76,13 +76,13 @@ class Untraceable(Exception):
     """PyTorch itself cannot make a right graph of the program."""
 
 
-def draw(seed, ways=1):
+def draw(seed, ways=1, decodes=False):
     """One program, to be run in several ways. With more than one, the first is how a user would run it."""
     rng = random.Random(f"ways of {seed}")
     route, dynamic = rng.choices(
         (("make_fx", False), ("make_fx", True), *(("torch.compile", d) for d in (False, True, None))), (87, 8, 2, 2, 1)
     )[0]
-    program = generate(seed, calls=1 if dynamic is False else rng.choice((2, 3, 3, 6)))
+    program = generate(seed, 1 if dynamic is False else rng.choice((2, 3, 3, 6)), decodes)
     route = "torch.compile" if program.calls_custom_ops else route  # `functionalize` alone cannot wrap them
     cases = [Case(program, Way(route, dynamic))] if ways > 1 else []
     while len(cases) < ways:
@@ -244,8 +244,8 @@ class _Trial:
                 self.tally["kernels"] += 1
         for schedule in self.chosen:
             self.tally[f"{schedule.scheduler} schedules"] += 1
-            for flag in ("cluster", "staged", "backwards"):
-                self.tally[f"schedules with {flag}"] += getattr(schedule, flag)
+            for flag in ("cluster", "staged", "backwards", "tensor_cores", "prologues"):
+                self.tally[f"schedules with {flag}"] += bool(getattr(schedule, flag))
             self.tally["schedules with peel"] += schedule.tilings[-1].peel is not None
 
 

@@ -4,7 +4,9 @@ from dataclasses import fields, replace
 
 from fx_fuser.ir import index as ix
 from fx_fuser.schedule import proposals
+from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Algorithm, Residence, Schedule, Tiling
+from fx_fuser.schedule.schedulers.one_block import in_one_block
 from fx_fuser.schedule.validate import ScheduleError, validate
 from fx_fuser.target import WARP
 
@@ -31,7 +33,9 @@ def chooser(kind, rng, chosen):
             except ScheduleError as error:
                 raise AssertionError(f"a proposal is not valid: {error}\n{schedule}") from error
         schedule = proposed[0] if kind == "default" else rng.choice(proposed)
-        if kind == "random":
+        if kind == "random" and schedule.scheduler == "few_rows" and rng.random() < 0.7:
+            schedule = _varied(problem, schedule, rng) or schedule
+        elif kind == "random":
             schedule = random_schedule(problem, rng) or schedule
         chosen.append(schedule)
         return schedule
@@ -49,13 +53,37 @@ def random_schedule(problem, rng):
         points = ix.product(tiling.unroll * tiling.vector for tiling in schedule.tilings)
         if points > _MAX_POINTS or facts.hint(schedule.tiles) * schedule.threads > 2 * elements + _MAX_THREADS:
             continue
-        try:
-            validate(problem.part, schedule, problem.target, facts.scratch())
-        except ScheduleError:
-            continue
-        validate(problem.part, schedule, problem.target, facts)
-        return schedule
+        if _is_valid(problem, schedule := _with_prologues(problem, schedule)):
+            return schedule
     return None
+
+
+def _is_valid(problem, schedule):
+    """Only a valid schedule leaves its conditions in the facts."""
+    try:
+        validate(problem.part, schedule, problem.target, problem.facts.scratch())
+    except ScheduleError:
+        return False
+    validate(problem.part, schedule, problem.target, problem.facts)
+    return True
+
+
+def _with_prologues(problem, schedule):
+    own = (in_one_block(Problem(x, problem.target, problem.facts), schedule.threads) for x in problem.part.prologue)
+    return replace(schedule, prologues=tuple(x for x in own if isinstance(x, Schedule)))
+
+
+def _varied(problem, schedule, rng):
+    """A matmul's proposal with another ring, grid and split along k. Hardly any free draw suits tensor cores."""
+    *others, k = schedule.tilings
+    varied = replace(
+        schedule,
+        tilings=(*others, replace(k, blocks=rng.choice((1, 1, 2, 3, 5)))),
+        stages=rng.randint(1, 5),
+        persistent_blocks=rng.choice((None, 1, 2, 3)),
+        residences=tuple(pair for pair in schedule.residences if rng.random() < 0.8),
+    )
+    return varied if _is_valid(problem, varied) else None
 
 
 def _draw(problem, rng):
