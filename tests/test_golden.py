@@ -11,7 +11,7 @@ from fx_fuser import toolchain
 from fx_fuser.ir.tensor.printer import format_fusion
 from fx_fuser.runtime.printer import format_executable
 from fx_fuser.target import Target
-from tests.support import programs
+from tests.support import matmuls, programs
 from tests.support.compiling import bodies_of, executable_of, program_of, tensor
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -43,6 +43,15 @@ CASES = {
     "sort_chunks": (programs.likeliest, tensor(1, 32000, **WIDE)),
     "reduction_before_sorts": (programs.likeliest, tensor(64, 150000)),
     "sort_integers": (programs.in_order, tensor(512, 4096, **IDS)),
+    "few_rows_gate": (matmuls.normed_gate, tensor(8, 4096), tensor(4096), tensor(14336, 4096), tensor(14336, 4096)),
+    "few_rows_int4": (
+        matmuls.int4_linear,
+        tensor(1, 4096),
+        tensor(4096, 2048, dtype=torch.uint8),
+        tensor(4096, 32, 1),
+        tensor(4096, 32, 1),
+    ),
+    "few_rows_float32": (torch.addmm, tensor(3072, **WIDE), tensor(2, 768, **WIDE), tensor(768, 3072, **WIDE)),
 }
 
 

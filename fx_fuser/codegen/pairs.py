@@ -50,10 +50,7 @@ class Formula:
     @property
     def form(self) -> tuple[object, ...]:
         """What two formulas must share for their leaves to go in the same arrays."""
-        kinds = (
-            (x.width, x.is_signed, x.bias) if isinstance(x, Field) else isinstance(x, sc.Load) for x in self.leaves
-        )
-        return self.template, *kinds
+        return self.template, *(isinstance(x, Field) and (x.width, x.is_signed, x.bias) for x in self.leaves)
 
 
 def as_leaf(value: Leaf) -> Formula:
@@ -113,10 +110,10 @@ def _is_integer(value: Scalar) -> bool:
 
 
 def _narrowed(wide: Scalar, dtype: torch.dtype) -> Scalar | None:
-    """The value of `dtype` that a float32 is known to equal."""
+    """A scalar of the part that equals this float32, and that `dtype` holds exactly."""
     match wide:
         case sc.Convert(bitwise=False, operands=(source,)) if source.dtype == dtype:
             return source
         case sc.Const(value=number) if represent(number, dtype) == number:
-            return sc.const(number, dtype)
+            return wide
     return None

@@ -92,7 +92,7 @@ class Problem:
     def vectorized(self, axes: Sequence[Symbol], peel: bool = False, along: Sequence[Access] = ()) -> Tiling:
         """A tiling of `axes` with the widest vectors that most bytes can use: of `along`, or of all that matter."""
         tiling = Tiling(tuple(axes))
-        along = along or [access for access in self.major if axes and axes[-1] in address_axes(access)]
+        along = [access for access in along or self.major if axes and axes[-1] in address_axes(access)]
         elements = min((self._longest_vector(access, axes[-1]) for access in along), default=1)
         while elements > 1:
             plain = replace(tiling, vector=elements)

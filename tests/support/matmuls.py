@@ -6,9 +6,13 @@ import torch.nn.functional as F
 from tests.support.programs import rms_norm, rope
 
 
-def swiglu_mlp(x, gain, gate, up, down):
+def normed_gate(x, gain, gate, up):
     normed = rms_norm(x, gain)
-    return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+    return F.silu(F.linear(normed, gate)) * F.linear(normed, up)
+
+
+def swiglu_mlp(x, gain, gate, up, down):
+    return x + F.linear(normed_gate(x, gain, gate, up), down)
 
 
 def gate_of_halves(x, weight, bias):

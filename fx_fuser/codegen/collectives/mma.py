@@ -8,8 +8,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
 from fx_fuser.codegen.collectives.base import Collective
 from fx_fuser.codegen.collectives.team import Team
 from fx_fuser.codegen.fragment import Layout
@@ -24,7 +22,7 @@ from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.loop.nest import Reducing
-from fx_fuser.ir.loop.scalars import Accumulate, Load, Scalar, convert, within_pass
+from fx_fuser.ir.loop.scalars import Accumulate, Load, Scalar, within_pass
 from fx_fuser.schedule import fragments
 from fx_fuser.schedule.schedule import Tiling
 from fx_fuser.schedule.tile import IN_TILE, Tile, cursors_of
@@ -112,7 +110,8 @@ class TensorCores(Collective):
         c_type, terms = C_NAMES[self._level.states[0].operands[0].dtype], len(formulas[0])
         sinks, leaves = [], []
         for number, leaf in enumerate(first.leaves):
-            given = "Field" if isinstance(leaf, Field) else c_type if isinstance(leaf, Load) else "float"
+            is_loaded = all(isinstance(formula.leaves[number], Load) for own in formulas for formula in own)
+            given = "Field" if isinstance(leaf, Field) else c_type if is_loaded else "float"
             array = Declare(given, self._builder.fresh(stem), (len(formulas) * layout.count, along_k.count * terms))
             entries = [
                 (place * layout.count + layout.place, along_k.place * terms + term, formula.leaves[number])
@@ -154,7 +153,7 @@ class _Operands(Sink):
                 return code("field({}, {}, {})", *self._in_pack(load), shift)
             case Field(source=source, shift=shift):
                 return code("field({}, {})", self._values.of(source, self._tile), shift)
-            case Load():
+            case Load() if self._array.type != "float":
                 return code("{}.raw({})", *self._in_pack(leaf))
             case _:
                 return self._values.of(before_rounding(leaf), self._tile)
@@ -166,11 +165,9 @@ class _Operands(Sink):
 
 def _formulas(operands: Sequence[Sequence[Scalar]]) -> list[list[Formula]]:
     """A formula for each scalar, all of one form."""
-    for make in (formula_of, as_leaf):
-        formulas = [[make(scalar) for scalar in terms] for terms in operands]
-        if len({formula.form for terms in formulas for formula in terms}) == 1:
-            return formulas
-    return [[as_leaf(convert(x, torch.float32)) for x in terms] for terms in operands]
+    formulas = [[formula_of(scalar) for scalar in terms] for terms in operands]
+    is_one_form = len({formula.form for terms in formulas for formula in terms}) == 1
+    return formulas if is_one_form else [[as_leaf(scalar) for scalar in terms] for terms in operands]
 
 
 def _side(state: Accumulate, side: int) -> tuple[Scalar, ...]:
