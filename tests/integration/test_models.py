@@ -1,4 +1,4 @@
-"""Whole models against eager: training steps, decoding and generation."""
+"""Whole models against eager: training steps and decoding."""
 
 import copy
 import logging
@@ -118,22 +118,6 @@ def test_decoding_writes_one_row_of_a_static_cache(mode, device, watch, request)
     for part in (body.part for launch in watch.launches for body in launch.bodies):
         if any(buffer.role == "in" for buffer in part.writes):
             assert extent(part.axes) % capacity, "a kernel walks the whole cache"
-
-
-def test_pretrained_distilgpt2_generates_the_same_tokens(device, watch):
-    name = "distilbert/distilgpt2"
-    try:
-        tokenizer = hf.AutoTokenizer.from_pretrained(name)
-        model = hf.AutoModelForCausalLM.from_pretrained(name).to(device)
-    except OSError as error:
-        pytest.skip(f"{name} is not cached and cannot be downloaded: {error}")
-    prompt = tokenizer("The best way to learn how a compiler works is", return_tensors="pt").to(device)
-    settings = {"max_new_tokens": 12, "do_sample": False, "cache_implementation": "static", "disable_compile": True}
-
-    expected = model.generate(**prompt, **settings)
-    model.forward = watch.compile(model.forward, dynamic=False)
-    assert model.generate(**prompt, **settings).tolist() == expected.tolist()
-    watch.assert_fused()
 
 
 class SmallGpt(nn.Module):

@@ -24,13 +24,14 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 class Watch:
     """The backend, keeping every graph that it compiles."""
 
-    def __init__(self):
+    def __init__(self, **options):
+        self.options = Options(**options)
         self.graphs = []
         self.captures = 0  # how many graphs Dynamo handed over
 
     def __call__(self, gm, example_inputs):
         self.captures += 1
-        return compile_module(gm, example_inputs, Options(), lambda role, fused: self.graphs.append(fused))
+        return compile_module(gm, example_inputs, self.options, lambda role, fused: self.graphs.append(fused))
 
     def compile(self, fn, **settings):
         return torch.compile(fn, backend=self, **settings)
