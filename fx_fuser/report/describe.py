@@ -9,6 +9,8 @@ from fx_fuser.codegen.library import LibraryLaunch
 from fx_fuser.compat.internals import tree_leaves
 from fx_fuser.frontend.graph import FusedGraph, FusedSegment, op_name
 from fx_fuser.ir.loop.scalars import Buffer
+from fx_fuser.passes.convert.matmuls import MANY_ROWS
+from fx_fuser.passes.convert.registry import has_rule
 from fx_fuser.passes.graph.aliases import is_alias, is_unpacking, readers, written_by
 from fx_fuser.passes.graph.bodies import CONTROL_FLOW, RUNS_AS, higher_order_name
 from fx_fuser.passes.graph.foreign import called_op
@@ -45,7 +47,7 @@ class _Description:
         op, lines, after = str(called_op(node)), source_lines([node]), self._makers_of(node.all_input_nodes)
         self._makers[node] = {len(self.steps)}
         if _is_library_call(node):
-            self.steps.append(LibraryCall(op=op, lines=lines, after=after))
+            self.steps.append(LibraryCall(op=op, reason=reason if has_rule(node.target) else None, lines=lines, after=after))
         else:
             self.steps.append(Fallback(op=op, reason=reason, lines=lines, after=after))
 
@@ -71,8 +73,8 @@ class _Description:
             for node in made:
                 self._makers.setdefault(node, set()).add(len(self.steps))
             if isinstance(launch, LibraryLaunch):
-                op = f"aten.{launch.function}.default"
-                self.steps.append(LibraryCall(op=op, lines=source_lines(nodes), after=tuple(sorted(after))))
+                op, lines = f"aten.{launch.function}.default", source_lines(nodes)
+                self.steps.append(LibraryCall(op=op, reason=MANY_ROWS, lines=lines, after=tuple(sorted(after))))
                 continue
             schedules = [body.schedule for body in launch.bodies]
             kernel = KernelLaunch(

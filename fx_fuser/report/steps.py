@@ -36,6 +36,7 @@ class KernelLaunch(Step):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LibraryCall(Step):
     op: str
+    reason: str | None = None  # why it is not generated, if other calls of this op are
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

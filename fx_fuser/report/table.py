@@ -59,7 +59,7 @@ def _row(number: int, step: Step) -> list[str]:
             if step.microseconds is not None:
                 cells |= {"time": f"{step.microseconds:.1f} us", "of floor": f"{step.share_of_floor:.0%}"}
         case LibraryCall():
-            cells |= {"kind": "library", "what": step.op}
+            cells |= {"kind": "library", "what": step.op, "": step.reason or ""}
         case Fallback():
             cells |= {"kind": "FALLBACK", "what": step.op, "": step.reason}
     return [_printable(cells.get(heading, "")) for heading in _HEADINGS]

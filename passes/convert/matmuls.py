@@ -8,7 +8,11 @@ from fx_fuser.passes.convert.sizes import hint
 
 aten = torch.ops.aten
 
-MATMULS = frozenset(op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot))
+MATMULS = frozenset(
+    op.default
+    for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten._weight_int8pack_mm)
+)
+MANY_ROWS = f"it has more than {FEW_ROWS} rows and columns"
 _MAY_BECOME_FEW = 4 * FEW_ROWS  # a symbolic row count up to this is likely a batch of decoding requests
 
 
@@ -20,4 +24,4 @@ def why_library(node: fx.Node) -> str | None:
     sides = node.meta["val"].shape[-2:]
     if len(sides) < 2 or any(hint(x) <= (FEW_ROWS if isinstance(x, int) else _MAY_BECOME_FEW) for x in sides):
         return None
-    return f"it has more than {FEW_ROWS} rows and columns, where the library is as fast as we can be"
+    return MANY_ROWS
