@@ -3,7 +3,8 @@
 import torch
 from torch import fx
 
-from fx_fuser.ir.tensor.matmul import FEW_ROWS
+from fx_fuser.ir.tensor.matmul import FEW_ROWS, MATMUL_DTYPES
+from fx_fuser.ir.traversal import postorder
 from fx_fuser.passes.convert.sizes import hint
 
 aten = torch.ops.aten
@@ -14,6 +15,7 @@ MATMULS = frozenset(
 )
 MANY_ROWS = f"it has more than {FEW_ROWS} rows and columns"
 _MAY_BECOME_FEW = 4 * FEW_ROWS  # a symbolic row count up to this is likely a batch of decoding requests
+_NO_CODES = (*MATMUL_DTYPES, torch.float64, torch.int64, torch.bool)  # values, indices and masks
 
 
 def why_library(node: fx.Node) -> str | None:
@@ -24,4 +26,16 @@ def why_library(node: fx.Node) -> str | None:
     sides = node.meta["val"].shape[-2:]
     if len(sides) < 2 or any(hint(x) <= (FEW_ROWS if isinstance(x, int) else _MAY_BECOME_FEW) for x in sides):
         return None
-    return MANY_ROWS
+    return None if not isinstance(sides[0], int) and _has_quantized_weight(node) else MANY_ROWS
+
+
+def _has_quantized_weight(node: fx.Node) -> bool:
+    """Whether the right operand is decoded from codes, which the library would need written out in full.
+
+    Then a call of few rows loses too much there, however many the graph was traced with.
+    """
+    *_, weight = (x for x in node.all_input_nodes if getattr(x.meta["val"], "ndim", 0) >= 2)
+    cone = postorder([weight], lambda x: () if x.target in MATMULS else x.all_input_nodes)
+    inputs = (x.meta.get("val") for x in cone if x.op in ("placeholder", "get_attr"))
+    codes = (x for x in inputs if isinstance(x, torch.Tensor) and x.dtype not in _NO_CODES)
+    return any(hint(x.numel()) * x.itemsize * 8 >= hint(weight.meta["val"].numel()) for x in codes)  # a bit for each

@@ -27,7 +27,7 @@ def every_kind_of_node(x, index, state):
     picked = torch.where(x > 0, F.gelu(x), weights).index_select(0, index)
     state.add_(x.var(0))
     bits = torch.cat([x, x]).view(torch.int32) // 3
-    best = x.topk(3)
+    best = *x.topk(3), torch.addmm(state, x[:, :3], x[:3], beta=2, alpha=0.5), x @ state
     return picked.half().T, x.index_add(0, index, picked), x.argmax(1), bits, x.reshape(-1)[::2] * x.size(0), *best
 
 

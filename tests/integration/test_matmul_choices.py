@@ -7,8 +7,9 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import fx_fuser
-from fx_fuser.compile import segment
-from tests.support.watching import assert_close, assert_like_eager
+from fx_fuser.passes.partition import Segment
+from tests.support.compiling import steps_of, tensor
+from tests.support.watching import assert_like_eager
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def whole(device):
 
 
 def layer(x, weight, bias):
-    return F.linear(x + 1, weight, bias).relu()
+    return F.linear(x + 1, weight.to(x.dtype), bias).relu()
 
 
 def calls_the_library(fn, *arguments):
@@ -31,21 +32,28 @@ def calls_the_library(fn, *arguments):
 @pytest.mark.parametrize(
     ("dynamic", "history", "generated"),
     [
-        (True, (4, 100, 4, 16, 17), {4, 16}),
-        (True, (64, 300, 4, 100), {4}),
+        (True, (64, 4, 100, 16, 17), {4, 16}),
         (True, (65, 4, 1), {1}),  # traced with so many rows, the matmul is in no segment. One row is traced anew.
         (None, (4, 40, 4, 7), {4, 7}),
     ],
     ids=str,
 )
 def test_rows_that_vary(dynamic, history, generated, whole, watch):
-    fast, parameters = watch.compile(layer, dynamic=dynamic), (whole(24, 64), whole(24))
+    fast, parameters = watch.compile(layer, dynamic=dynamic), (whole(72, 64), whole(72))
     for rows in history:
         fast(x := whole(rows, 64), *parameters)
         assert calls_the_library(fast, x, *parameters) == (rows not in generated), rows
 
 
-def test_a_warm_start_has_both_choices(whole, empty_graph_cache, monkeypatch):
+@pytest.mark.parametrize("history", [(4, 100, 4), (300, 4)], ids=str)
+def test_a_quantized_weight_is_decoded_in_the_kernel_whatever_rows_came_first(history, whole, watch):
+    fast, parameters = watch.compile(layer), (whole(72, 64).to(torch.int8), whole(72))
+    for rows in history:
+        fast(x := whole(rows, 64), *parameters)
+        assert calls_the_library(fast, x, *parameters) == (rows > 16), rows
+
+
+def test_a_warm_start_has_both_choices(whole, empty_graph_cache):
     parameters = whole(24, 64), whole(24)
     for start in ("cold", "warm"):
         torch.compiler.reset()
@@ -107,3 +115,25 @@ def test_float32_keeps_every_bit_whatever_precision_is_allowed(precision, device
         assert torch.equal(watch.compile(lambda x, w: x @ w)(x, identity), x)
     finally:
         torch.set_float32_matmul_precision(before)
+
+
+def test_backward_saves_no_more_than_it_does_around_the_library(device):
+    model = nn.Sequential(nn.RMSNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.Tanh()).to(device)
+    x, saved = torch.randn(4, 32, device=device, requires_grad=True), {False: [], True: []}
+    for exact_math, sizes in saved.items():
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.nbytes) or t, lambda t: t):
+            torch.compile(model, backend="fx_fuser", options={"exact_math": exact_math})(x)
+    assert 0 < sum(saved[False]) <= sum(saved[True])
+
+
+def test_more_equal_layers_make_no_more_fusions():
+    def stack(x, weights):
+        for up, down in weights:
+            x = x + F.linear(F.linear(x, up).relu(), down)
+        return x
+
+    def fusions(layers):
+        converter, steps = steps_of(stack, tensor(4, 32), [(tensor(64, 32), tensor(32, 64)) for _ in range(layers)])
+        return {converter.convert(step.nodes, step.outputs).fusion for step in steps if isinstance(step, Segment)}
+
+    assert fusions(18) == fusions(36)
