@@ -29,7 +29,7 @@ class Dataflow:
         """Give the part a new slot, after the writers of what it reads or scatters into, and return the slot."""
         slot, self._next_slot = self._next_slot, self._next_slot + 1
         self.before[slot] = set()
-        for buffer in part.reads + (part.writes if part.scatters else ()):
+        for buffer in part.needs:
             for writer in self.writers[buffer]:
                 self.order(writer, slot)
         self.put(slot, part)

@@ -109,8 +109,11 @@ def _adjacent(flow: Dataflow, first: int, second: int) -> bool:
 
 
 def _feeds_scatter(part: Part, scatter: Part) -> bool:
-    """Whether a part reduces rows that a plain scatter then stores, as a norm does before a write into a cache."""
-    is_fed = not set(part.writes).isdisjoint(scatter.reads) and set(part.writes).isdisjoint(scatter.writes)
+    """Whether a part reduces rows that a plain scatter then stores, as a norm does before a write into a cache.
+
+    It may not touch what the scatter writes, since one block could overwrite what another has yet to read.
+    """
+    is_fed = not set(part.writes).isdisjoint(scatter.reads) and set(scatter.writes).isdisjoint(part.reads + part.writes)
     return is_fed and len(part.reduced) == 1 and not any(store.combine for store in scatter.stores)
 
 

@@ -102,6 +102,34 @@ def test_rows_that_their_own_product_replaces(whole):
     generated(lambda x, w: x.copy_(F.linear(x, w)), whole(4, 64), whole(64, 64), launches=2)
 
 
+def test_what_is_made_with_the_rows_is_there_before_a_scatter_into_it(whole, device):
+    def fn(x, weight, slot, row):
+        return F.linear(x * 2, weight), (x + 1).index_put((slot,), row)
+
+    generated(fn, whole(4, 64), whole(40, 64), torch.tensor([2], device=device), whole(1, 64), launches=2)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda table, x, slot: (table.index_put((slot,), x), torch.mul(*F.linear(x, table).chunk(2, -1))),
+        lambda table, x, slot: table.index_put((slot,), F.linear(x, table)),
+        lambda table, x, slot: table.index_put((slot,), (rows := table[:2]) - rows.amax(-1, keepdim=True)),
+    ],
+    ids=["gate", "product", "reduction"],
+)
+def test_a_tensor_is_read_before_the_next_scatter_updates_it(finish, whole, device):
+    def fn(table, x, first, second):
+        return finish(table.index_put((first,), x * 2), x, second)
+
+    arguments = whole(64, 64), whole(2, 64), *torch.tensor([[5, 40], [1, 63]], device=device)
+    watch = Watch()
+    torch.testing.assert_close(watch.compile(fn)(*arguments), fn(*arguments), rtol=0, atol=0)
+    for launch in watch.launches:
+        reads = {buffer for part in launch.parts for buffer in part.reads}
+        assert reads.isdisjoint(buffer for part in launch.parts for buffer in part.writes)
+
+
 def test_int8_weights(whole):
     codes = whole(48, 256, dtype=torch.int8, low=-128, high=128)
     generated(matmuls.int8_linear, whole(4, 256), codes, whole(48), launches=1)

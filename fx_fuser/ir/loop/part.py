@@ -96,6 +96,11 @@ class Part:
     def writes(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(store.buffer for store in self.stores))
 
+    @property
+    def needs(self) -> tuple[Buffer, ...]:
+        """The buffers that must be filled before it runs: those that it reads, and those that it scatters into."""
+        return self.reads + (self.writes if self.scatters else ())
+
     def covers(self, access: Access) -> bool:
         """Whether the address moves along every axis, which makes this one of the part's large accesses."""
         return ix.symbols(access.index).issuperset(self.axes) or (

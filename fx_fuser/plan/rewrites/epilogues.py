@@ -31,6 +31,8 @@ def absorb_matmuls(flow: Dataflow, kept: Collection[Buffer], objection: Objectio
             continue
         if any(flow.parts[reader].library for reader in flow.readers[result]):
             continue
+        if any(flow.writers[buffer] - flow.ancestors([slot]) for buffer in matmul.reads):
+            continue  # a later scatter updates an operand where it lies, and the readers may not run before that
         readers = {reader: without_equal_pieces(flow.parts[reader], axes) for reader in sorted(flow.readers[result])}
         taken = ix.total(len(_loads_of(part, result)) * extent(_kept(part)) for part in readers.values())
         if not ix.at_most(taken, extent(_kept(matmul))):

@@ -72,10 +72,10 @@ def _put_off(maker: Part, waves: list[list[Part]], hosts: Collection[Part]) -> b
     start = next(number for number, wave in enumerate(waves) if maker in wave)
     end = max(number for number, wave in enumerate(waves) if any(part in hosts for part in wave))
     between = [part for wave in waves[start : end + 1] for part in wave if part is not maker]
-    is_needed = any(not set(maker.writes).isdisjoint(part.reads) for part in between)
+    is_needed = any(not set(maker.writes).isdisjoint(part.needs) for part in between)
     if is_needed or any(not set(maker.reads).isdisjoint(part.writes) for part in between):
         return False
-    later = {buffer for wave in waves[end + 1 :] for part in wave for buffer in part.reads}
+    later = {buffer for wave in waves[end + 1 :] for part in wave for buffer in part.needs}
     waves[start].remove(maker)
     if stores := [store for store in maker.stores if store.buffer.role != "tmp" or store.buffer in later]:
         waves[end].append(_keeping(maker, stores))
