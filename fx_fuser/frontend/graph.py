@@ -78,17 +78,18 @@ def fuse_segments(graph: fx.Graph, context: pipeline.Context, guarded: bool) -> 
         family.add(compiled[key], [size.expr for size in sizes])
         hints |= {size.expr: int(size.hint) for size in sizes if size.hint is not None}
         steps.append(FusedSegment(step, conversion, compiled[key]))
-    _tell_overlaps(graph, steps)
+    _tell_overlaps(graph, steps, guarded and context.role in ("inference", "forward"))
     running = replace([step if isinstance(step, fx.Node) else _call(step) for step in steps])
     return FusedGraph(running, tuple(steps), refusals), family.requests_at(hints)
 
 
-def _tell_overlaps(graph: fx.Graph, steps: Sequence[fx.Node | FusedSegment]) -> None:
+def _tell_overlaps(graph: fx.Graph, steps: Sequence[fx.Node | FusedSegment], strides_are_guarded: bool) -> None:
     """Give each compiled segment the overlap that holds at all its calls, so that equal layers still compile once."""
     fused = [step for step in steps if isinstance(step, FusedSegment)]
     plain = [step.segment if isinstance(step, FusedSegment) else step for step in steps]
     told: set[CompiledSegment] = set()
-    for step, overlap in zip(fused, overlaps(graph, plain, [x.conversion.arguments for x in fused]), strict=True):
+    found = overlaps(graph, plain, [step.conversion for step in fused], strides_are_guarded)
+    for step, overlap in zip(fused, found, strict=True):
         step.compiled.overlap = overlap & step.compiled.overlap if step.compiled in told else overlap
         told.add(step.compiled)
 
