@@ -39,9 +39,9 @@ from fx_fuser.ir.loop.nest import Nest
 from fx_fuser.ir.loop.part import Part
 from fx_fuser.ir.loop.scalars import Load
 from fx_fuser.schedule.residence import residences
-from fx_fuser.schedule.resources import buffer_bytes, nest_under
+from fx_fuser.schedule.resources import buffer_bytes
 from fx_fuser.schedule.rewrites import suited
-from fx_fuser.schedule.schedule import Residence, Schedule
+from fx_fuser.schedule.schedule import Residence, Schedule, nest_under
 from fx_fuser.schedule.teams import team_shape
 from fx_fuser.schedule.tile import IN_TILE, Run, Tile, cursors_of
 

@@ -11,7 +11,8 @@ from fx_fuser.codegen.overlap import Overlap
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.tensor.nodes import Fusion, Node
 from fx_fuser.plan import Plan, plan
-from fx_fuser.schedule import default_schedule, objection
+from fx_fuser.schedule import default_schedule
+from fx_fuser.schedule.merging import objection
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Schedule

@@ -12,9 +12,9 @@ from fx_fuser.ir.loop.matmul import has_matmul, roles_of
 from fx_fuser.ir.loop.nest import Nest, Refusal, Scanning, Sorting
 from fx_fuser.ir.loop.part import extent
 from fx_fuser.schedule.problem import Problem
-from fx_fuser.schedule.resources import nest_under, shared_bytes
+from fx_fuser.schedule.resources import shared_bytes
 from fx_fuser.schedule.rewrites import suited, with_online_softmax
-from fx_fuser.schedule.schedule import Schedule
+from fx_fuser.schedule.schedule import Schedule, nest_under
 from fx_fuser.schedule.schedulers import (
     few_rows,
     inner_outer,
@@ -42,70 +42,37 @@ SCHEDULERS: tuple[Scheduler, ...] = (
     sort.propose,
 )
 
-_BLOCK_BYTES_PER_LAUNCH = 128 << 10  # what one block reads in about the time of a launch
-
 
 def proposals(problem: Problem) -> Iterator[Schedule]:
     """Every schedule on offer that fits the GPU, the default first."""
-    return (answer for answer in _answers(problem) if isinstance(answer, Schedule))
+    return (answer for answer in answers(problem) if isinstance(answer, Schedule))
 
 
 def default_schedule(problem: Problem) -> Schedule:
     return next(proposals(problem))
 
 
-def objection(problem: Problem) -> Refusal | None:
-    """Why a merged part would run worse than its pieces, or None if it would not."""
-    if isinstance(nest := problem.outcome, Refusal):
-        return nest
-    if not nest.rows:
-        return None
-    if has_matmul(problem.part) and not _is_plain_sum(problem):
-        answers = [_fitted(problem, x) if isinstance(x, Schedule) else x for x in islice(few_rows.propose(problem), 1)]
-        return next((answer for answer in answers if isinstance(answer, Refusal)), None)
-    if not problem.stores_agree():
-        return Refusal("its result would be stored along another axis than its rows are read")
-    if isinstance(nest.rows, Scanning | Sorting):
-        return None
-    is_alone = len(nest.levels) == 1
-    if is_alone and reduction.is_crowded(problem):
-        return Refusal("the states of all the reductions would not fit in a thread's registers")
-    if is_alone and _streamed(problem).nest.passes == 1:
-        return None
-    if (chosen := next(proposals(problem), None)) is None:
-        return next(answer for answer in _answers(problem) if isinstance(answer, Refusal))
-    blocks = max(1, problem.facts.hint(chosen.blocks))
-    block_bytes = problem.facts.estimate(extent(problem.part.axes), 1 << 24) * problem.loaded_bytes // blocks
-    if is_alone and reduction.short_inner_run(problem):
-        return Refusal("each row lies in short, distant runs, which a kernel that walks it twice reads slowly")
-    if blocks < problem.target.sm_count // 2 and block_bytes > _BLOCK_BYTES_PER_LAUNCH:
-        return Refusal("a row that is walked twice cannot be split, and so few long rows would leave most SMs idle")
-    return None
-
-
-def _is_plain_sum(problem: Problem) -> bool:
-    """Whether a part's matmuls share no weight among rows, as in a dot product, and so run as any reduction does."""
-    roles = roles_of(problem.part)
-    return roles is not None and not roles.n
-
-
-def _answers(problem: Problem) -> Iterator[Schedule | Refusal]:
-    streamed = _streamed(problem)
-    if isinstance(streamed.outcome, Refusal):
-        yield streamed.outcome
+def answers(problem: Problem) -> Iterator[Schedule | Refusal]:
+    """All that the schedulers say about a problem, in their order."""
+    shortest = in_fewest_passes(problem)
+    if isinstance(shortest.outcome, Refusal):
+        yield shortest.outcome
         return
-    for answer in (answer for propose in SCHEDULERS for answer in propose(streamed)):
-        yield answer if isinstance(answer, Refusal) else _fitted(problem, answer)
+    for answer in (answer for propose in SCHEDULERS for answer in propose(shortest)):
+        yield fitted(problem, answer)
 
 
-def _fitted(problem: Problem, schedule: Schedule) -> Schedule | Refusal:
-    nest = nest_under(suited(problem.part, schedule), schedule)
-    if isinstance(nest, Nest) and shared_bytes(nest, schedule) > problem.target.shared_bytes:
+def fitted(problem: Problem, answer: Schedule | Refusal) -> Schedule | Refusal:
+    """A scheduler's answer, or a refusal in place of a schedule that the part or the GPU cannot take."""
+    if isinstance(answer, Refusal):
+        return answer
+    nest = nest_under(suited(problem.part, answer), answer)
+    if isinstance(nest, Nest) and shared_bytes(nest, answer) > problem.target.shared_bytes:
         return Refusal("it would need more shared memory than a block can have")
-    return schedule if isinstance(nest, Nest) else nest
+    return answer if isinstance(nest, Nest) else nest
 
 
-def _streamed(problem: Problem) -> Problem:
-    """The problem in the form that takes the fewest passes."""
+def in_fewest_passes(problem: Problem) -> Problem:
+    """The problem in the form that walks its rows least often."""
     part = with_online_softmax(problem.part)
     return problem if part is problem.part else replace(problem, part=part)

@@ -3,21 +3,15 @@
 from math import prod
 
 from fx_fuser.ir.dtypes import compute_dtype
-from fx_fuser.ir.loop.nest import Nest, Refusal, Sorting, nest_of
-from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.loop.nest import Nest, Sorting
 from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Prefix
 from fx_fuser.schedule import fragments
 from fx_fuser.schedule.residence import residences
 from fx_fuser.schedule.rewrites import suited
-from fx_fuser.schedule.schedule import Residence, Schedule
+from fx_fuser.schedule.schedule import Residence, Schedule, nest_under
 from fx_fuser.schedule.teams import team_shape
 from fx_fuser.schedule.tile import Run, Tile, cursors_of
 from fx_fuser.target import LINE_BYTES, VECTOR_BYTES
-
-
-def nest_under(part: Part, schedule: Schedule) -> Nest | Refusal:
-    """The part's nest, with its rows along the schedule's last tiling."""
-    return nest_of(part, next(reversed(schedule.tilings[-1].axes), None))
 
 
 def shared_bytes(nest: Nest, schedule: Schedule) -> int:

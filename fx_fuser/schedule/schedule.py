@@ -6,7 +6,8 @@ from math import prod
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
-from fx_fuser.ir.loop.part import extent
+from fx_fuser.ir.loop.nest import Nest, Refusal, nest_of
+from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.ir.loop.scalars import Buffer
 
 
@@ -143,6 +144,11 @@ class Schedule:
         flags += [f"a ring of {self.stages} steps"] if Residence.RING in dict(self.residences).values() else []
         lines = [f"  {name}: {tiling}" for name, tiling in zip(self.names, self.tilings, strict=True)]
         return "\n".join([", ".join([self.scheduler, *flags]), *lines])
+
+
+def nest_under(part: Part, schedule: Schedule) -> Nest | Refusal:
+    """The part's nest, with its rows along the schedule's last tiling."""
+    return nest_of(part, next(reversed(schedule.tilings[-1].axes), None))
 
 
 def power_of_two_at_least(x: int) -> int:

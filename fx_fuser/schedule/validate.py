@@ -14,9 +14,9 @@ from fx_fuser.ir.loop.nest import Nest, Reducing, Refusal, Scanning, Sorting, ne
 from fx_fuser.ir.loop.part import Part
 from fx_fuser.schedule.fragments import LANES_ALONG_K, LANES_ALONG_N
 from fx_fuser.schedule.residence import loops_along_rows, rows_tiling
-from fx_fuser.schedule.resources import nest_under, shared_bytes
+from fx_fuser.schedule.resources import shared_bytes
 from fx_fuser.schedule.rewrites import suited
-from fx_fuser.schedule.schedule import Residence, Schedule, Tiling
+from fx_fuser.schedule.schedule import Residence, Schedule, Tiling, nest_under
 from fx_fuser.schedule.split import unfinished
 from fx_fuser.schedule.teams import team_shape, thread_digits
 from fx_fuser.target import WARP, Target
