@@ -10,7 +10,7 @@ from string import Template
 
 from fx_fuser.codegen.kernel import Kernel
 from fx_fuser.codegen.lower import Body
-from fx_fuser.codegen.parameters import Size, Source
+from fx_fuser.codegen.parameters import SizeSource, Source
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index
@@ -182,10 +182,10 @@ def _dispatch(bodies: Sequence[Body], labels: Mapping[Node, str]) -> _Entry:
         cases.append(_CASE.format(number=number))
         signature += _format(first) * len(twins) + "i" * (len(twins) + 1) + "0P"
         arguments += [parameter.source for body in twins for parameter in body.parameters]
-        arguments.append(Size(end))
+        arguments.append(SizeSource(end))
         for body in twins:
             end += body.schedule.blocks
-            arguments.append(Size(end))
+            arguments.append(SizeSource(end))
     comment = f"// {len(bodies)} independent parts, each in its own range of blocks.\n"
     preamble = f"namespace $parts {{\n\n{functions}}}  // namespace $parts\n\n{comment}"
     return _Entry(preamble, parameters, "\n".join(cases), signature, arguments)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from fx_fuser.codegen.builder import Builder, Scoped
-from fx_fuser.codegen.parameters import Divisor, Parameters, Size
+from fx_fuser.codegen.parameters import DivisorSource, Parameters, SizeSource
 from fx_fuser.codegen.statements import Code, code, joined, variable
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
@@ -54,7 +54,7 @@ class IndexPrinter:
         if isinstance(index, int):
             return Code(str(index))
         if ix.is_size(index):
-            return Code(self._parameters.name(Size(index)))
+            return Code(self._parameters.name(SizeSource(index)))
         pieces: list[Code] = []
         for monomial, factor in sorted(index.terms, key=lambda term: term[1] < 0):
             bare = len(index.terms) == 1 and len(monomial) == 1 and factor == 1
@@ -105,7 +105,7 @@ class IndexPrinter:
             return code("{}<{}>({}, {})", "least" if op == "min" else "greatest", self.type, self(left), self(right))
         if ix.at_most(0, left):
             quick = self.type == "int" and not isinstance(right, int) and ix.is_size(right)
-            divisor = self._parameters.name(Divisor(right)) if quick else self.operand(right)
+            divisor = self._parameters.name(DivisorSource(right)) if quick else self.operand(right)
             return code("{} {} {}", self.operand(left), op[0], divisor)
         if isinstance(right, int) and right.bit_count() == 1:
             return code("{} {}", self.operand(left), f"& {right - 1}" if op == "%" else f">> {right.bit_length() - 1}")

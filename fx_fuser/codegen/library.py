@@ -10,7 +10,7 @@ from fx_fuser.ir.loop.scalars import Access, Buffer, Load
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class BufferView:
     """A buffer seen as a strided tensor."""
 
     buffer: Buffer
@@ -25,9 +25,9 @@ class LibraryLaunch:
 
     part: Part
     function: Literal["mm", "addmm", "bmm", "baddbmm"]
-    operands: tuple[View, ...]
+    operands: tuple[BufferView, ...]
     scalars: tuple[tuple[str, float], ...]
-    out: View
+    out: BufferView
 
     @property
     def parts(self) -> list[Part]:
@@ -49,16 +49,16 @@ def library_launch(part: Part) -> LibraryLaunch:
     )
 
 
-def _view(access: Access, *axes: Symbol) -> View:
+def _view(access: Access, *axes: Symbol) -> BufferView:
     shape, strides = [extent([axis]) for axis in axes], [ix.stride_of(access.index, axis) or 0 for axis in axes]
     for place in reversed(range(len(axes))):  # the library wants a sensible stride even along an axis of one element
         if shape[place] == 1:
             strides[place] = ix.maximum(1, ix.total(size * stride for size, stride in zip(shape, strides, strict=True)))
-    return View(access.buffer, tuple(shape), tuple(strides), ix.substitute(access.index, dict.fromkeys(axes, 0)))
+    return BufferView(access.buffer, tuple(shape), tuple(strides), ix.substitute(access.index, dict.fromkeys(axes, 0)))
 
 
-def _without_rows(addend: View) -> View:
+def _without_rows(addend: BufferView) -> BufferView:
     """A bias as the vector that it is, since only then does `addmm` add it inside the library's kernel."""
     if any(addend.strides[:-1]):
         return addend
-    return View(addend.buffer, addend.shape[-1:], addend.strides[-1:], addend.offset)
+    return BufferView(addend.buffer, addend.shape[-1:], addend.strides[-1:], addend.offset)

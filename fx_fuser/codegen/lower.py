@@ -25,7 +25,7 @@ from fx_fuser.codegen.indices import index_type
 from fx_fuser.codegen.loads import Loads
 from fx_fuser.codegen.overlap import Overlap
 from fx_fuser.codegen.parameters import Parameter, Parameters
-from fx_fuser.codegen.prefetch import RegisterPrefetch, Ring, View
+from fx_fuser.codegen.prefetch import RegisterPrefetch, Ring, Viewpoint
 from fx_fuser.codegen.printer import format_statements
 from fx_fuser.codegen.rows import RowKeeper
 from fx_fuser.codegen.statements import Call, Code, Comment, Scope
@@ -125,7 +125,7 @@ class _Lowering:
             _Lowering(part, schedule, self.values).run()
         index.aliases = aliases
 
-    def _runs(self, residence: Residence) -> dict[Run, View]:
+    def _runs(self, residence: Residence) -> dict[Run, Viewpoint]:
         """The runs with this residence, as the collective sees them."""
         view = self.collective.view
         loads = (x for x in self.nest.part.find(Load) if self.residences.get(self.tile.place[x][0]) is residence)

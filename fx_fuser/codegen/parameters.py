@@ -12,20 +12,20 @@ _SCALAR_FORMATS = {"bool": "?", "u8": "B", "i8": "b", "i16": "h", "i32": "i", "i
 
 
 @dataclass(frozen=True, slots=True)
-class Size:
+class SizeSource:
     """A symbolic size that the host works out and passes as an integer."""
 
     value: Index
 
 
 @dataclass(frozen=True, slots=True)
-class Divisor:
+class DivisorSource:
     """A size that the kernel divides by. The host passes a multiplier and a shift with it, which are faster."""
 
     value: Index
 
 
-Source = Buffer | Argument | Size | Divisor
+Source = Buffer | Argument | SizeSource | DivisorSource
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +79,6 @@ class Parameters:
                 return f"const {C_NAMES[dtype]}*", "in", "P"
             case Argument(dtype=dtype):
                 return register_type(dtype), "scalar", _SCALAR_FORMATS[register_type(dtype)]
-            case Size():
+            case SizeSource():
                 return self._index_type, "size", "i" if self._index_type == "int" else "q"
         return "Divisor", "by", "iIi"

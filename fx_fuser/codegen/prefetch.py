@@ -22,7 +22,7 @@ from fx_fuser.target import VECTOR_BYTES, WARP
 Ahead = Callable[[Index], AbstractContextManager[None]]  # opens a block in which the thread stands at a later turn
 
 
-class View(NamedTuple):
+class Viewpoint(NamedTuple):
     """A tile, and the walks that give its cursors their values."""
 
     tile: Tile
@@ -32,7 +32,7 @@ class View(NamedTuple):
 class RegisterPrefetch:
     """Keeps the next turn's packs of some runs in flight, in registers of their own."""
 
-    def __init__(self, runs: Mapping[Run, View], ahead: Ahead, loads: Loads, values: Values) -> None:
+    def __init__(self, runs: Mapping[Run, Viewpoint], ahead: Ahead, loads: Loads, values: Values) -> None:
         self._runs, self._ahead, self._loads, self._builder = runs, ahead, loads, values.builder
         self._next: dict[Run, Fragment] = {}
 
@@ -68,7 +68,7 @@ class Ring:
     """
 
     def __init__(
-        self, runs: Mapping[Run, View], ahead: Ahead, schedule: Schedule, loads: Loads, values: Values
+        self, runs: Mapping[Run, Viewpoint], ahead: Ahead, schedule: Schedule, loads: Loads, values: Values
     ) -> None:
         self._runs, self._ahead, self._stages, self._threads = runs, ahead, schedule.stages, schedule.threads
         self._loads, self._values, self._index, self._builder = loads, values, values.index, values.builder
@@ -131,7 +131,7 @@ class Ring:
         else:
             self._loads.copy(run, tile, slot)
 
-    def _lanes_apart(self, run: Run, view: View) -> int | None:
+    def _lanes_apart(self, run: Run, view: Viewpoint) -> int | None:
         """How many lanes apart the threads with neighbouring runs are, if the warp had better copy those together."""
         place = next((n for n, walk in enumerate(view.walks) if run.along and walk.cursor.element is run.along), None)
         if place is None or run.width * run.buffer.dtype.itemsize != VECTOR_BYTES:

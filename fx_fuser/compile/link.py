@@ -5,9 +5,9 @@ from typing import assert_never
 
 import torch
 
-from fx_fuser.codegen import parameters
 from fx_fuser.codegen.assemble import Launch
 from fx_fuser.codegen.library import LibraryLaunch
+from fx_fuser.codegen.parameters import DivisorSource, SizeSource, Source
 from fx_fuser.compile.fusion import Program
 from fx_fuser.ir.index import Index, Shape, Symbol
 from fx_fuser.ir.loop.scalars import Argument, Buffer
@@ -85,7 +85,7 @@ def launch_step(launch: Launch) -> ex.LaunchKernel:
     return ex.LaunchKernel(launch.kernel, _formula(launch.blocks), tuple(map(_argument, launch.arguments)))
 
 
-def _argument(source: parameters.Source) -> ex.KernelArgument:
+def _argument(source: Source) -> ex.KernelArgument:
     match source:
         case Buffer():
             return ex.Address(str(source))
@@ -93,9 +93,9 @@ def _argument(source: parameters.Source) -> ex.KernelArgument:
             return ex.HostScalar(
                 position, "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "int"
             )
-        case parameters.Size(value):
+        case SizeSource(value):
             return ex.Size(_formula(value))
-        case parameters.Divisor(value):
+        case DivisorSource(value):
             return ex.Divisor(_formula(value))
         case _:
             assert_never(source)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fx_fuser.codegen.frame import Frame
-from fx_fuser.codegen.prefetch import View
+from fx_fuser.codegen.prefetch import Viewpoint
 from fx_fuser.codegen.sweep import Sink
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.index import Index, Symbol
@@ -20,7 +20,7 @@ class Collective:
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
-        self.view = View(frame.tile, frame.walks)  # in which it reads a row's operands
+        self.view = Viewpoint(frame.tile, frame.walks)  # in which it reads a row's operands
 
     def locate(self) -> None:
         """Give values to digits of its own, once the thread's are known."""

@@ -13,7 +13,7 @@ from fx_fuser.codegen.collectives.team import Team
 from fx_fuser.codegen.fragment import Layout
 from fx_fuser.codegen.frame import Frame
 from fx_fuser.codegen.pairs import Field, Formula, Leaf, as_leaf, formula_of
-from fx_fuser.codegen.prefetch import View
+from fx_fuser.codegen.prefetch import Viewpoint
 from fx_fuser.codegen.statements import Assign, Call, Code, Declare, If, code
 from fx_fuser.codegen.stores import before_rounding
 from fx_fuser.codegen.sweep import Sink
@@ -89,13 +89,13 @@ class TensorCores(Collective):
         with self._builder.inside(If(code("{} == 0", self._values.index(self._k.warp))), [IN_TILE]):
             self._team.store_results(())
 
-    def _seen_with(self, m: Tiling, suffix: str) -> View:
+    def _seen_with(self, m: Tiling, suffix: str) -> Viewpoint:
         """The frame's tile and walks, with another tiling of m."""
         walks, names = list(self.frame.walks), [walk.name for walk in self.frame.walks]
         names[-3] += f"_{suffix}"
         cursors = cursors_of([m if walk is walks[-3] else walk.tiling for walk in walks], names)
         walks[-3] = replace(walks[-3], cursor=cursors[-3])
-        return View(Tile(self.frame.nest.part, cursors), walks)
+        return Viewpoint(Tile(self.frame.nest.part, cursors), walks)
 
     def _point(self, place: int) -> Index:
         """The number of the current point along n, in the `place`-th matmul of a stack."""
