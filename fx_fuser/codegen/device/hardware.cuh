@@ -1,6 +1,5 @@
-// Inline PTX and CUDA builtins, behind small functions. Only `multiply_wide` in random.cuh has PTX of
-// its own. The emulator defines FXF_EMULATED and supplies a host twin of each function.
-// `fxf::hardware` is for the other headers; kernels use the rest.
+// All inline PTX, and CUDA's builtins, behind small functions. The emulator defines FXF_EMULATED and supplies a host
+// twin of each function. `fxf::hardware` is for the other headers; kernels use the rest.
 #ifndef FXF_EMULATED
 
 #define FXF_DEVICE __device__ __forceinline__
@@ -252,6 +251,20 @@ FXF_DEVICE float min_or_nan(float a, float b) {
   float result;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
+}
+
+struct WideProduct {
+  u32 low, high;
+};
+
+// The 64-bit product of two words, in one instruction. Written in C++, it becomes two, or drags the arithmetic around
+// it into 64 bits.
+FXF_DEVICE WideProduct multiply_wide(u32 a, u32 b) {
+  WideProduct product;
+  asm("{ .reg .u64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide; }"
+      : "=r"(product.low), "=r"(product.high)
+      : "r"(a), "r"(b));
+  return product;
 }
 
 FXF_DEVICE u32 high_halves(u32 low, u32 high) { return __byte_perm(low, high, 0x7632); }

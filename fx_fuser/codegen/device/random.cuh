@@ -1,24 +1,6 @@
 // Philox4x32-10, the counter-based generator behind eager's random ops.
 namespace fxf {
 
-struct Halves {
-  u32 low, high;
-};
-
-// The 64-bit product of two words, in one instruction. Written in C++, it becomes two, or drags the arithmetic around
-// it into 64 bits.
-FXF_DEVICE Halves multiply_wide(u32 a, u32 b) {
-#ifdef FXF_EMULATED
-  return {a * b, mul_high(a, b)};
-#else
-  Halves product;
-  asm("{ .reg .u64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide; }"
-      : "=r"(product.low), "=r"(product.high)
-      : "r"(a), "r"(b));
-  return product;
-#endif
-}
-
 // Half of the 128 bits at one counter of one stream, the earlier word in the low bits. The compiler shares the rounds
 // between the halves.
 template <int half>
@@ -27,8 +9,8 @@ FXF_DEVICE i64 philox(u64 seed, u64 stream, u64 counter) {
   u32 low_key = seed, high_key = seed >> 32;
 #pragma unroll
   for (int round = 0; round < 10; ++round) {
-    const Halves first = multiply_wide(a, 0xD2511F53u);
-    const Halves second = multiply_wide(c, 0xCD9E8D57u);
+    const auto first = hardware::multiply_wide(a, 0xD2511F53u);
+    const auto second = hardware::multiply_wide(c, 0xCD9E8D57u);
     a = second.high ^ b ^ low_key;
     b = second.low;
     c = first.high ^ d ^ high_key;

@@ -163,6 +163,12 @@ inline float max_or_nan(float a, float b) {
 
 inline float min_or_nan(float a, float b) { return a != a || b != b ? __builtin_nanf("") : -max_or_nan(-a, -b); }
 
+struct WideProduct {
+  u32 low, high;
+};
+
+inline WideProduct multiply_wide(u32 a, u32 b) { return {a * b, mul_high(a, b)}; }
+
 inline u32 high_halves(u32 low, u32 high) { return low >> 16 | (high & 0xffff0000); }
 
 inline u32 pick_bytes(u32 a, u32 b, u32 selector) {
