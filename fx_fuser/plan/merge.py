@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from heapq import nlargest
 
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.loop.nest import Nest, Refusal, nest_of
+from fx_fuser.ir.loop.nest import Nest, Refusal, Scanning, levels_of, nest_of
 from fx_fuser.ir.loop.part import Part, address_axes, extent
 from fx_fuser.ir.loop.scalars import Buffer, Checked, Load
 from fx_fuser.plan.dataflow import Dataflow
@@ -73,7 +73,7 @@ def merge_pair(first: Part, second: Part, axes: Axes) -> Part | Refusal:
         return Refusal("a matmul of more than a few rows is a call to the library")
     if first.scatters or (second.scatters and not _feeds_scatter(first, second)):
         return Refusal("a scatter can write anywhere, so it runs after its tensor is filled and before that is read")
-    if second.scanned or (first.scanned and not _finishes(second, first)):
+    if _scans(second) or (_scans(first) and not _finishes(second, first)):
         return Refusal("a scan shares its kernel only with pointwise work on its result")
     if len(first.scalars) + len(second.scalars) > 1.3 * _MAX_SCALARS:  # they may share some, but hardly more
         return _TOO_LARGE
@@ -117,13 +117,17 @@ def _feeds_scatter(part: Part, scatter: Part) -> bool:
     return is_fed and len(part.reduced) == 1 and not any(store.combine for store in scatter.stores)
 
 
+def _scans(part: Part) -> bool:
+    return any(isinstance(level, Scanning) for level in levels_of(part))
+
+
 def _finishes(part: Part, scan: Part) -> bool:
     """Whether a part is pointwise work on a scan's result, such as rounding it.
 
     It may not look anything up: a tile's loads come before its scan, and idle threads scan past the end.
     """
     is_fed = not set(scan.writes).isdisjoint(part.reads)
-    return is_fed and not part.reductions and not part.find(Checked) and extent(part.axes) == extent(scan.axes)
+    return is_fed and not levels_of(part) and not part.find(Checked) and extent(part.axes) == extent(scan.axes)
 
 
 def _repeats_work(nest: Nest) -> bool:

@@ -150,6 +150,13 @@ def nest_of(part: Part, innermost: Symbol | None = None) -> Nest | Refusal:
             return Refusal("one kernel reduces over at most two sets of axes")
 
 
+def levels_of(part: Part) -> list[Level]:
+    """The levels of a part that can run, as every part of a plan can. A pointwise part has none."""
+    nest = nest_of(part)
+    assert isinstance(nest, Nest), nest.reason
+    return nest.levels
+
+
 def _with_sort(part: Part) -> Nest | Refusal:
     """A loop along the row and then one along the ranks, which share only what is the same for the whole row."""
     sort, *others = part.sorts

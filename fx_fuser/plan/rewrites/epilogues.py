@@ -12,6 +12,7 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.loop.matmul import roles_of
+from fx_fuser.ir.loop.nest import Nest, nest_of
 from fx_fuser.ir.loop.part import Part, address_axes, extent
 from fx_fuser.ir.loop.scalars import TRUE, Buffer, Load, Rewriter, Scalar
 from fx_fuser.plan.dataflow import Dataflow
@@ -85,4 +86,4 @@ def _kept(part: Part) -> list[Symbol]:
 
 
 def _is_pointwise(part: Part) -> bool:
-    return not part.reductions and not part.scanned
+    return isinstance(nest := nest_of(part), Nest) and not nest.levels

@@ -7,6 +7,7 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.loop.matmul import roles_of
+from fx_fuser.ir.loop.nest import Reducing, levels_of
 from fx_fuser.ir.loop.part import Part, address_axes, extent
 from fx_fuser.ir.loop.scalars import Load, Test
 from fx_fuser.plan.access import memory_order, strides_of, traffic
@@ -30,7 +31,7 @@ def unroll_repeats(part: Part) -> Part:
 
     A thread then loads an element once and stores it four times.
     """
-    if part.scatters or part.scanned or part.reductions or not part.reads:
+    if part.scatters or not part.reads or levels_of(part):
         return part
     for axis in part.axes:
         repeats = all(axis not in store.value.axes for store in part.stores)
@@ -41,11 +42,12 @@ def unroll_repeats(part: Part) -> Part:
 
 def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
     """The part as pieces without the branches of concats, and without axes that are too short to share."""
-    if part.scanned or part.sorts or part.scatters or part.library:
+    if part.scatters or part.library or not _only_reduces(part):
         return [part]
-    if len(part.reduced) == 1 and _suits_one_thread(part, part.reduced[0], facts):
-        for axis in [axis for axis in part.axes if axis in part.reduced[0]]:
-            part = unroll(part, axis)
+    match levels_of(part):
+        case [rows] if _suits_one_thread(part, rows.axes, facts):
+            for axis in [axis for axis in part.axes if axis in rows.axes]:
+                part = unroll(part, axis)
     finished: list[Part] = []
     pending = [with_whole_words(part, part.axes, axes, facts)]
     while pending:
@@ -61,7 +63,9 @@ def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
 
 def without_equal_pieces(part: Part, axes: Axes) -> Part:
     """The part with every concat of a few equal pieces unrolled, which is all of `refine` that keeps it one part."""
-    while not (part.scanned or part.sorts) and (unrolled := _unroll_equal_pieces(part, axes)):
+    if not _only_reduces(part):
+        return part
+    while unrolled := _unroll_equal_pieces(part, axes):
         part = simplify(unrolled, axes)
     return part
 
@@ -80,6 +84,11 @@ def with_whole_words(part: Part, among: Collection[Symbol], axes: Axes, facts: F
         if axis not in address_axes(codes) and not is_last and _can_unroll(part, [axis], extent([axis]), _MAX_CODES):
             return simplify(unroll(part, axis), axes)
     return part
+
+
+def _only_reduces(part: Part) -> bool:
+    """Whether every level is a reduction. Any other kind needs its row whole and in order, so it is not unrolled."""
+    return all(isinstance(level, Reducing) for level in levels_of(part))
 
 
 def _can_unroll(part: Part, axes: Collection[Symbol], copies: Index, most: int) -> bool:
