@@ -17,6 +17,8 @@ _MODES: dict[str, dict[str, bool]] = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
+    """What a user can choose about a compilation."""
+
     exact_math: bool = False  # no approximations inside compound ops such as GELU and softmax
     cuda_graphs: bool = False  # replay each graph from a recording
     autotune: bool = False  # time a few schedules for each kernel, and remember the best on disk

@@ -36,6 +36,8 @@ Path = tuple[int, ...]  # to one result: (3, 0) is the gradient of the first cap
 
 @dataclass(frozen=True, slots=True)
 class FlexKernel:
+    """The compiled graph of one FlexAttention, and where each of its results goes among the op's."""
+
     graph: InductorGraph
     results: tuple[Path, ...]
 

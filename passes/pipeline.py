@@ -46,6 +46,8 @@ class Context:
 
 @dataclass(frozen=True, slots=True)
 class Pass:
+    """An edit of a graph, and when it applies."""
+
     run: Callable[[fx.Graph, Context], object]
     when: Callable[[Context], bool] = lambda context: True
 

@@ -35,6 +35,8 @@ extern "C" __global__ void count_threads(int* out) {
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """The outcome of one of the doctor's checks."""
+
     status: Literal["ok", "warning", "FAILED"]
     text: str
 

@@ -17,6 +17,8 @@ V = TypeVar("V")
 
 @dataclass(eq=False)
 class _Block:
+    """A block of statements that is still open."""
+
     body: list[Statement] = field(default_factory=list)
     binds: set[Symbol] = field(default_factory=set)  # the counters that get their values here
 

@@ -80,6 +80,8 @@ def lower(part: Part, schedule: Schedule, facts: Facts, overlap: Overlap = Overl
 
 
 class _Lowering:
+    """Writes the loops of one part, and calls on its collective, loads and stores at each point of them."""
+
     def __init__(self, part: Part, schedule: Schedule, values: Values) -> None:
         nest = nest_under(part, schedule)
         assert isinstance(nest, Nest), nest.reason

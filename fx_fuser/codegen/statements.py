@@ -71,6 +71,8 @@ class SharedArray:
 
 @dataclass(frozen=True, slots=True)
 class Assign:
+    """`target = value;`"""
+
     target: Code
     value: Code
 
@@ -130,6 +132,8 @@ class For:
 
 @dataclass(frozen=True, slots=True)
 class If:
+    """`if (condition) { body }`"""
+
     condition: Code
     body: tuple[Statement, ...] = ()
 

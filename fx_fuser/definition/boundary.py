@@ -18,6 +18,8 @@ Exit = Callable[[torch.Tensor, Sequence[Any]], torch.Tensor]  # from a result an
 
 @dataclass
 class Boundary:
+    """The conversions of a definition's arguments on their way in, and of its results on their way out."""
+
     entries: dict[int, Entry] = field(default_factory=dict)  # by the position of the first argument that it gives
     exits: dict[int, Exit] = field(default_factory=dict)  # by the result's place among those returned
     added: int = 0  # how many more arguments the kernels take than the caller passes

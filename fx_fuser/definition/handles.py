@@ -17,6 +17,8 @@ def _method(op: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 class Handle:
+    """The name of one result in a definition, such as `T3`."""
+
     def __init__(self, record: Recorder, index: int) -> None:
         self.record, self.index = record, index
 
@@ -62,6 +64,8 @@ class Scalar(Number):
 
 
 class Tensor(Number):
+    """The handle of a tensor."""
+
     shape, size = _method("shape"), _method("size")
 
 

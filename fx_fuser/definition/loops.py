@@ -31,6 +31,8 @@ _ORDER = list(dict.fromkeys(_FIELDS.values()))
 
 @dataclass(frozen=True, slots=True)
 class Loop:
+    """One loop of a hand schedule: a piece of some axes, and what in the hardware runs along it."""
+
     axes: tuple[Symbol, ...]  # the merged axes that this is a piece of
     extent: Index
     role: str = "serial"

@@ -14,6 +14,8 @@ from fx_fuser.ir.index import Index, Symbol
 
 @dataclass
 class Sizes:
+    """The size symbols of one run, with their values and what each has been found to equal."""
+
     symbolic: bool = True  # whether a size that the definition leaves open stays open in the kernels
     hints: dict[Symbol, int] = field(default_factory=dict)  # the call at hand; empty while the definition is written
     bindings: dict[Symbol, Index] = field(default_factory=dict)

@@ -47,12 +47,16 @@ class Read:
 
 @dataclass(frozen=True, slots=True)
 class Fused:
+    """A step that runs a fusion."""
+
     fusion: Fusion
     slots: range  # one for each output
 
 
 @dataclass(frozen=True, slots=True)
 class LibraryCall:
+    """A step that calls a function of torch between two fusions."""
+
     function: Callable[..., Sequence[torch.Tensor]]  # of the device, and then of the operands
     operands: tuple[object, ...]  # each a `Read`, or a constant
     slots: range

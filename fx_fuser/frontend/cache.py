@@ -113,6 +113,8 @@ def from_bytes(saved: bytes) -> Any:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles ops by their names, and refuses what a later process could not rebuild."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, OpOverload):
             return _find_op, (str(value),)

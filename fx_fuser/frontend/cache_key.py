@@ -207,6 +207,8 @@ class _Writer:
 
 
 class _CapturedWriter(_Writer):
+    """Writes the key of a graph as Dynamo captured it, before any tracing."""
+
     def graph(self, gm: fx.GraphModule) -> Iterator[str]:
         named = {node.target for node in gm.graph.find_nodes(op="get_attr")}
         if unnamed := [name for name, _ in gm.named_children() if name not in named]:  # such as saved-tensor hooks
@@ -223,6 +225,8 @@ class _CapturedWriter(_Writer):
 
 
 class _TracedWriter(_Writer):
+    """Writes the key of an ATen graph that has been traced."""
+
     def attribute(self, node: fx.Node, value: Any) -> str:
         """A literal, such as `torch.tensor([2.0])`. Any other tensor could be changed by whoever else holds it."""
         is_literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)

@@ -107,6 +107,8 @@ class _Misfit(ArgumentError):
 
 
 class FusedModule(fx.GraphModule):
+    """What `fuse` returns: a module that shares its state with the `original`, and runs it compiled."""
+
     original: fx.GraphModule
     compiled: Callable[..., Any]
 

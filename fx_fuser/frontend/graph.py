@@ -22,6 +22,8 @@ from fx_fuser.runtime.arguments import read_size
 
 @dataclass(frozen=True, slots=True)
 class FusedSegment:
+    """A segment at each stage: its FX nodes, their fusion, and what runs it."""
+
     segment: Segment
     conversion: Conversion
     compiled: CompiledSegment  # shared by the segments of a graph that have the same structure
@@ -29,6 +31,8 @@ class FusedSegment:
 
 @dataclass(frozen=True, slots=True)
 class FusedGraph:
+    """A graph with a call in each segment's place, and what a report needs to say how that came about."""
+
     graph: fx.Graph  # what to run
     steps: tuple[fx.Node | FusedSegment, ...]  # the same, in terms of the graph that came in
     refusals: dict[fx.Node, str]  # why each node that stays on ATen does

@@ -42,6 +42,8 @@ class Observer:
 
 @dataclass(frozen=True, slots=True)
 class _ObservedSegment:
+    """A segment that tells the observer the arguments of each call."""
+
     segment: CompiledSegment
     tell: Callable[[Sequence[Any]], None]
 

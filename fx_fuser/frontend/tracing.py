@@ -50,6 +50,8 @@ class Runnable:
 
 @dataclass(frozen=True, slots=True)
 class Traced:
+    """What AOTAutograd made of one captured graph."""
+
     call: Callable[..., Any]  # AOTAutograd's wrapper around the graphs
     graphs: Sequence[Runnable]  # the one that runs first, and then its backward
 

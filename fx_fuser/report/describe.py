@@ -38,6 +38,8 @@ def describe(fused: FusedGraph, served: Sequence[Served | None]) -> tuple[Step, 
 
 
 class _Description:
+    """The steps of one graph as they are collected, each with the steps whose results it reads."""
+
     def __init__(self, fused: FusedGraph) -> None:
         self.steps: list[Step] = []
         self._makers: dict[fx.Node, set[int]] = {}  # the steps that wrote each value

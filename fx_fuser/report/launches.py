@@ -22,6 +22,8 @@ from fx_fuser.runtime.arguments import misaligned_inputs, read_size
 
 @dataclass(frozen=True, slots=True)
 class Served:
+    """The variant that took one call of a segment."""
+
     variant: Variant
     program: Program
     facts: Facts  # the call's sizes, under the variant's names for them

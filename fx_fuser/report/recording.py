@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Invocation:
+    """A function, and the arguments to call it with."""
+
     fn: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -41,6 +43,8 @@ class Invocation:
 
 @dataclass(frozen=True, slots=True)
 class _Note:
+    """One run of a graph, with what served each of its segments."""
+
     role: str
     fused: FusedGraph | str  # or why the whole graph ran on ATen
     graph_break: str | None

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 @dataclass(frozen=True, slots=True)
 class SourceLine:
+    """A line of the user's code."""
+
     file: str
     number: int
     text: str
@@ -14,12 +16,16 @@ class SourceLine:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
+    """One thing that a graph did when it ran."""
+
     lines: tuple[SourceLine, ...] = ()  # of the user's code
     after: tuple[int, ...] = ()  # the steps of the same graph whose results it reads
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KernelLaunch(Step):
+    """A launch of a generated kernel."""
+
     name: str
     scheduler: str  # those of a launch with parts of several kinds are joined by "+"
     source: str  # its CUDA
@@ -35,12 +41,16 @@ class KernelLaunch(Step):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LibraryCall(Step):
+    """An op that is a library's job, such as a large matmul."""
+
     op: str
     reason: str | None = None  # why it is not generated, if other calls of this op are
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Fallback(Step):
+    """An op that ran on ATen, and the reason why it is in no kernel."""
+
     op: str
     reason: str
 

@@ -78,6 +78,8 @@ class Recurrence:
 
 
 class _Replay:
+    """A stretch of a graph that is recorded and then replayed."""
+
     def __init__(
         self, recorder: Recorder, run: Boxed, stretch: Stretch, role: str, constants: Sequence[torch.Tensor]
     ) -> None:

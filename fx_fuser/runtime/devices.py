@@ -20,6 +20,8 @@ Launcher = Callable[[bytes], int | None]
 
 
 class Device(Protocol):
+    """A place that builds kernels, and has the functions that a generated call needs to launch them."""
+
     device: torch.device
     target: Target
     # What a generated call uses: `empty(shape, strides, dtype)`, `current_stream(index)`, `current_device()` and
@@ -37,6 +39,8 @@ def device_of(device: torch.device) -> Device:
 
 
 class Gpu:
+    """A real GPU as a `Device`."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         gpu = torch.cuda.get_device_properties(device)

@@ -26,6 +26,8 @@ _IN_NVFUSER = frozenset(
 
 @dataclass(frozen=True, slots=True)
 class _Name:
+    """Text that is printed as it stands, with no quotes."""
+
     text: str
 
     def __repr__(self) -> str:

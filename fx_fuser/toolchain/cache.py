@@ -34,6 +34,8 @@ OUR_FILES = re.compile(r"[0-9a-f]{64}\.(key|data|partial)")
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """How much the cache holds."""
+
     keys: int
     bytes: int
 

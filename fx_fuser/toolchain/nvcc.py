@@ -34,6 +34,8 @@ NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 @dataclass(frozen=True, slots=True)
 class Nvcc:
+    """The compiler that runs a toolkit's nvcc."""
+
     toolkit: Toolkit
 
     name: ClassVar[str] = "nvcc"

@@ -14,6 +14,8 @@ from fx_fuser.toolchain.driver import DriverLauncher
 
 @dataclass(frozen=True, slots=True)
 class Nvrtc:
+    """The compiler that calls NVRTC in this process."""
+
     api: Any  # cuda.bindings.nvrtc
     version: str
 

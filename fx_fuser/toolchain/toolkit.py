@@ -19,6 +19,8 @@ TIMED_OUT = (124, 137, -9)  # the statuses with which `timeout` ends
 
 @dataclass(frozen=True, slots=True)
 class Toolkit:
+    """An installed CUDA toolkit."""
+
     nvcc: Path  # as found, which may be a wrapper script
     home: Path  # holds the real bin/nvcc
     runtime: Path  # libcudart.so.<major>

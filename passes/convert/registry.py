@@ -46,6 +46,8 @@ class Operand(Value):
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """What tracing found one result of an op to be."""
+
     shape: Shape
     dtype: torch.dtype  # of each part, if it is complex
     is_complex: bool = False

@@ -36,6 +36,8 @@ class Conversion:
 
 
 class Translator:
+    """A fusion under construction, with the value of each FX node that has been added."""
+
     def __init__(self, sizes: SizeTranslator, exact_math: bool, deterministic: bool, device_type: str) -> None:
         self._sizes = sizes
         self._exact_math = exact_math

@@ -90,6 +90,8 @@ def _may_draw(node: fx.Node) -> bool:
 
 
 class _Splitter:
+    """Splits the random ops of one graph, in their order."""
+
     def __init__(self, graph: fx.Graph, sizes: SizeSpeller, replayed: bool) -> None:
         self._graph, self._sizes, self._replayed = graph, sizes, replayed
         self._serial = 0

@@ -26,6 +26,8 @@ Formula = Callable[..., Value]
 
 @dataclass(frozen=True, slots=True)
 class Typing:
+    """Which operands an elementwise op takes, and how their types give its result's."""
+
     accepts: Kind = Kind.ANY
     floats: bool = False  # integers become `Float`
     narrows: bool = False  # the result is rounded back to the operands' type

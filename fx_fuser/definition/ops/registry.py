@@ -52,6 +52,8 @@ class Overload:
 
 @dataclass
 class Operation:
+    """All the forms of one name that a definition can call."""
+
     overloads: list[Overload] = field(default_factory=list)  # the first that fits is taken
     on_complex: ComplexRule | None = None
 

@@ -30,6 +30,8 @@ def format_part(part: Part) -> str:
 
 
 class _Printer:
+    """Writes the lines of one nest, and names each scalar where it is first needed."""
+
     def __init__(self, nest: Nest) -> None:
         self._nest = nest
         self._lines: list[str] = []

@@ -190,6 +190,8 @@ class Ranked(_Indexed):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Access(_Indexed):
+    """What a load and a store share: a buffer, and an index into it."""
+
     buffer: Buffer
 
 

@@ -80,6 +80,8 @@ def _taps(coordinate: Value, extent: Index, axis: int, mode: int, padding: int, 
 
 
 class _Sampling:
+    """The taps that each point of a grid takes along each axis of the image."""
+
     def __init__(self, image: Value, grid: Value, mode: int, padding: int, at_corners: bool) -> None:
         count = image.rank - 2
         require(mode in range(5 - count) and padding in range(3), "eager refuses its arguments")
