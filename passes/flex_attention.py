@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fx_fuser.compat.inductor import InductorGraph
+from fx_fuser.compat.modes import without_modes
 from fx_fuser.compat.tracing import is_for_dynamo
 from fx_fuser.passes.convert.converter import REFUSAL
 from fx_fuser.passes.convert.sizes import expression
@@ -130,6 +131,7 @@ def _alone(
     for place, (operand, body) in enumerate(bodies.items()):
         function = fx.Graph()
         function.output(function.graph_copy(body.graph, {}))
+        _spell_constants(function, body)
         if quick_tanh:
             _quicken_tanh(function)
         functions[f"function{place}"] = fx.GraphModule(body, function)
@@ -137,6 +139,18 @@ def _alone(
     call = graph.call_function(node.target, *fx.map_arg((node.args, node.kwargs), copies.__getitem__))  # type: ignore[arg-type]
     graph.output([reduce(lambda x, i: graph.call_function(operator.getitem, (x, i)), path, call) for path in results])
     return fx.GraphModule(functions, graph)
+
+
+def _spell_constants(function: fx.Graph, owner: fx.GraphModule) -> None:
+    """Make each literal, such as `torch.tensor(0.5)`, from its number. A kernel cannot hold a tensor."""
+    for node in function.find_nodes(op="get_attr"):
+        constant = operator.attrgetter(str(node.target))(owner)
+        if not isinstance(constant, Tensor) or constant.dim():
+            raise NotImplementedError("its function makes a tensor of several numbers: make that outside")
+        with without_modes(), function.inserting_before(node):
+            kind = {"dtype": constant.dtype, "device": constant.device}
+            node.replace_all_uses_with(function.call_function(aten.full.default, ([], constant.item()), kind))
+        function.erase_node(node)
 
 
 def _quicken_tanh(function: fx.Graph) -> None:
@@ -170,8 +184,7 @@ def _like(x: Any) -> Any:
 def _describe(alone: fx.GraphModule, examples: list[Any]) -> str:
     """A text that is equal for calls that one kernel can serve."""
     layouts = [(x.dtype, x.device, x.shape, x.stride()) if isinstance(x, Tensor) else x for x in examples]
-    constants = [id(x) for x in (*alone.buffers(), *alone.parameters())]
-    return repr(([module.code for module in alone.modules()], layouts, constants))
+    return repr(([module.code for module in alone.modules()], layouts))
 
 
 @cache

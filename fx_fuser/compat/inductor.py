@@ -15,7 +15,7 @@ from fx_fuser.compat.patches import patched
 class InductorGraph:
     """A graph that Inductor has compiled. `run` takes a list, which it empties. It is pickled with its kernels."""
 
-    def __init__(self, make: Callable[[], Any], has_constants: bool) -> None:
+    def __init__(self, make: Callable[[], Any]) -> None:
         from torch._inductor.output_code import CompiledFxGraph
 
         made, post_compile = [], CompiledFxGraph.post_compile
@@ -25,14 +25,13 @@ class InductorGraph:
             post_compile(graph, *more, **settings)
 
         with patched(CompiledFxGraph, "post_compile", noting):
-            self._artifact, self._has_constants = make(), has_constants
-        self._wrapper = wrapper = self._artifact.inner_fn.compiled_fn
-        # AOTAutograd's wrapper has nothing to do but hand in the constants, and takes longer than the launches.
-        self.run: Callable[[list[Any]], Sequence[Any]] = (lambda x: wrapper(*x)) if has_constants else made[-1]
+            self._artifact = make()
+        # AOTAutograd's wrapper around it has nothing to do, and takes longer than the launches.
+        self.run: Callable[[list[Any]], Sequence[Any]] = made[-1]
 
     @classmethod
     def compile(cls, gm: fx.GraphModule, examples: Sequence[Any]) -> "InductorGraph":
-        """The examples are fake, and any condition on their sizes becomes a guard of the compilation under way."""
+        """`gm` holds no tensor. The examples are fake, and a condition on their sizes becomes one of Dynamo's guards."""
         from torch._inductor import standalone_compile
 
         with (
@@ -42,16 +41,16 @@ class InductorGraph:
             torch._inductor.config.patch({"triton.cudagraphs": False, "freezing": False}),
         ):
             make = partial(standalone_compile, gm, list(examples), dynamic_shapes="from_tracing_context", aot=True)
-            return cls(make, has_constants=bool([*gm.buffers(), *gm.parameters()]))
+            return cls(make)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if getattr(self._wrapper, "serialize", None) is None:
+        if getattr(self._artifact.inner_fn.compiled_fn, "serialize", None) is None:
             raise pickle.PicklingError("Inductor did not keep a kernel for saving")
-        return _loaded, (self._artifact.serialize(), self._has_constants)
+        return _loaded, (self._artifact.serialize(),)
 
 
-def _loaded(saved: bytes, has_constants: bool) -> InductorGraph:
+def _loaded(saved: bytes) -> InductorGraph:
     from torch._inductor.standalone_compile import AOTCompiledArtifact
 
     with tracing(None):
-        return InductorGraph(partial(AOTCompiledArtifact.deserialize, saved), has_constants)
+        return InductorGraph(partial(AOTCompiledArtifact.deserialize, saved))
