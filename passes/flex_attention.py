@@ -148,7 +148,7 @@ def _spell_constants(function: fx.Graph, owner: fx.GraphModule) -> None:
         if not isinstance(constant, Tensor) or constant.dim():
             raise NotImplementedError("its function makes a tensor of several numbers: make that outside")
         with without_modes(), function.inserting_before(node):
-            kind = {"dtype": constant.dtype, "device": constant.device}
+            kind: dict[str, Any] = {"dtype": constant.dtype, "device": constant.device}
             node.replace_all_uses_with(function.call_function(aten.full.default, ([], constant.item()), kind))
         function.erase_node(node)
 

@@ -31,7 +31,7 @@ class InductorGraph:
 
     @classmethod
     def compile(cls, gm: fx.GraphModule, examples: Sequence[Any]) -> "InductorGraph":
-        """`gm` holds no tensor. The examples are fake, and a condition on their sizes becomes one of Dynamo's guards."""
+        """`gm` holds no tensor. The examples are fake, and a condition on their sizes becomes a guard of Dynamo's."""
         from torch._inductor import standalone_compile
 
         with (

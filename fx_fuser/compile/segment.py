@@ -114,7 +114,15 @@ class CompiledSegment:
         if self.options.autotune and device.type == "cuda":
             choose = partial(fastest_schedule, device=device, compiler=self.options.compiler)
         return compile_variant(
-            self.fusion, self.labels, sizes, misaligned, self.variants, self.device.target, choose, self.overlap, for_all_sizes
+            self.fusion,
+            self.labels,
+            sizes,
+            misaligned,
+            self.variants,
+            self.device.target,
+            choose,
+            self.overlap,
+            for_all_sizes,
         )
 
     def add(self, variant: Variant, launchers: Sequence[Launcher]) -> None:

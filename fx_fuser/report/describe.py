@@ -49,7 +49,9 @@ class _Description:
         op, lines, after = str(called_op(node)), source_lines([node]), self._makers_of(node.all_input_nodes)
         self._makers[node] = {len(self.steps)}
         if _is_library_call(node):
-            self.steps.append(LibraryCall(op=op, reason=reason if has_rule(node.target) else None, lines=lines, after=after))
+            self.steps.append(
+                LibraryCall(op=op, reason=reason if has_rule(node.target) else None, lines=lines, after=after)
+            )
         else:
             self.steps.append(Fallback(op=op, reason=reason, lines=lines, after=after))
 

@@ -117,7 +117,9 @@ def _card(card: str, steps: Sequence[Step], hues: dict[str, int]) -> str:
         case Fallback():
             body = f"<h2>{escape(step.op)}</h2><p>Left to ATen: {escape(step.reason)} · {runs}</p>{where}"
         case LibraryCall():
-            why = f"Left to the library: {escape(step.reason)}" if step.reason else "A library call, which is never fused"
+            why = (
+                f"Left to the library: {escape(step.reason)}" if step.reason else "A library call, which is never fused"
+            )
             body = f"<h2>{escape(step.op)}</h2><p>{why} · {runs}</p>{where}"
     return f'<article id="{card}" {_paint(step, hues)}>{body}</article>\n'
 

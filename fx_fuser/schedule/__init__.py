@@ -6,11 +6,8 @@ yields nothing. For one of its own kind that it cannot run well, it yields a `Re
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
 
-from fx_fuser.ir.loop.matmul import has_matmul, roles_of
-from fx_fuser.ir.loop.nest import Nest, Refusal, Scanning, Sorting
-from fx_fuser.ir.loop.part import extent
+from fx_fuser.ir.loop.nest import Nest, Refusal
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.resources import shared_bytes
 from fx_fuser.schedule.rewrites import suited, with_online_softmax

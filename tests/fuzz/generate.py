@@ -110,7 +110,9 @@ class Draft:
 
     def finish(self):
         rng = self.rng
-        moves, weights = zip(*MOVES, *((move, n * (20 if self.decodes else 0.2)) for move, n in matmuls.MOVES), strict=True)
+        moves, weights = zip(
+            *MOVES, *((move, n * (20 if self.decodes else 0.2)) for move, n in matmuls.MOVES), strict=True
+        )
         weights = [weight * rng.choice((0.1, 1, 1, 4)) for weight in weights]  # so that programs differ in kind
         length = rng.choice((2, 3, 4, 5, 6, 8, 12)) + self.decodes
         while len(self.lines) < length:

@@ -40,7 +40,9 @@ def _plain(draft, rng, shapes, dtype):
 
 def _sliced(draft, rng, shapes, dtype):
     axis, more = rng.choice((-1, -2)), rng.choice((1, 3, 8, 16))
-    size, span = rng.choice(((lambda n: n + more, f"{more}:"), (lambda n: n + more, f":-{more}"), (lambda n: 2 * n, "::2")))
+    size, span = rng.choice(
+        ((lambda n: n + more, f"{more}:"), (lambda n: n + more, f":-{more}"), (lambda n: 2 * n, "::2"))
+    )
     return f"{draft.input(_along(shapes, axis, size), dtype)}[..., {span}{', :' * (axis == -2)}]"
 
 
