@@ -38,6 +38,10 @@ class Facts:
         self._require(b - a if holds else a - b - 1)
         return holds
 
+    def fits(self, size: Index, room: int) -> bool:
+        """`at_most`, for a shortcut that larger sizes do without. General facts take it only if every size can."""
+        return ix.at_most(size, room) if self.general else self.at_most(size, room)
+
     def estimate(self, x: Index, plenty: int) -> int:
         """The current value of `x`, for choosing a schedule, with a guard that `x` stays within 4 times of it.
 

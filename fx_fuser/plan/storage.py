@@ -67,7 +67,7 @@ def reduced_count(node: Reduce | MatMul) -> ix.Index:
 
 def generated_side(node: MatMul, facts: Facts) -> int | None:
     """The operand that holds the few rows if this variant generates the matmul, or None if it calls the library."""
-    return 0 if reduced_count(node) == 0 else rows_side(node, lambda size: facts.at_most(size, FEW_ROWS))
+    return 0 if reduced_count(node) == 0 else rows_side(node, lambda size: facts.fits(size, FEW_ROWS))
 
 
 def stored_nodes(fusion: Fusion, facts: Facts) -> set[Node]:

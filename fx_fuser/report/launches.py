@@ -14,7 +14,7 @@ from fx_fuser.compile.variants import Variant, own_sizes
 from fx_fuser.frontend.graph import FusedSegment
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.loop.part import Part
-from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Store
+from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Load, Store
 from fx_fuser.ir.tensor.specialize import specialize
 from fx_fuser.plan.access import traffic
 from fx_fuser.runtime.arguments import misaligned_inputs, read_size
@@ -84,5 +84,9 @@ def _dependence(program: Program, first: Part, second: Part) -> str | None:
         return None if set(first.reads).isdisjoint(second.writes) else "a later kernel overwrites what it reads"
     if any(state.merges for state in second.find(Accumulate)):
         return "its reduction is spread over blocks, and a later kernel combines their partial results"
+    if any(x.role == "in" for x in second.writes) and all(isinstance(x.value, Load) for x in second.stores):
+        otherwise = "its result replaces an input that is still needed, so a later kernel copies it there"
+    else:
+        otherwise = "a later kernel needs the whole of its result"
     cuts = (program.plan.cuts[buffer].reason for buffer in passed if buffer in program.plan.cuts)
-    return next(cuts, "a later kernel needs the whole of its result")
+    return next(cuts, otherwise)

@@ -221,8 +221,12 @@ class _Partitioner:
             for node in self._cone(wanted):
                 ops += not (is_alias(node) or is_unpacking(node) or node.target is COPY)
                 matmuls += node.target in MATMULS
-                overwrites_own = node.target is COPY and node.args[0] in chunks[-1]  # that must be in memory first
-                if ops > _MAX_OPS or matmuls > _MAX_MATMULS or overwrites_own:
+                if node.target is COPY and node.args[0] in chunks[-1]:
+                    # What it overwrites must be in memory first. Its new value goes with it, to be made in place.
+                    end = chunks[-1].index(node.args[0]) + 1  # type: ignore[arg-type]
+                    chunks[-1:] = chunks[-1][:end], chunks[-1][end:]
+                    ops, matmuls = len(chunks[-1]), sum(x.target in MATMULS for x in chunks[-1])
+                elif ops > _MAX_OPS or matmuls > _MAX_MATMULS:
                     chunks.append([])
                     ops, matmuls = 1, int(node.target in MATMULS)
                 chunks[-1].append(node)

@@ -23,8 +23,8 @@ def test_right_kernels_pass_and_mutate_their_input_once(device):
 
 def test_a_wrong_kernel_is_reported_with_a_reproducer(device, monkeypatch, tmp_path):
     monkeypatch.setenv("FX_FUSER_CACHE_DIR", str(tmp_path))
-    right = ops.Op.expression
-    monkeypatch.setattr(ops.Op, "expression", lambda op, *args: right(op, *args).replace("sinh(", "cosh("))
+    right = ops.Op.template
+    monkeypatch.setattr(ops.Op, "template", lambda op, *args: right(op, *args).replace("sinh(", "cosh("))
     compiled = torch.compile(lambda x: x.sinh(), backend="fx_fuser", options={"verify": True})
     with pytest.raises(
         VerificationError, match=r"differs from ATen in 7 of 7 elements: at \[0\] it is 1.0, not 0.0"

@@ -25,8 +25,8 @@ def trace(request):
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear = nn.Linear(16, 16)
-        self.register_buffer("scale", torch.rand(16))
+        self.linear = nn.Linear(16, 20)
+        self.register_buffer("scale", torch.rand(20))
 
     def forward(self, x):
         return (self.linear(x.relu() + 1) * self.scale).relu()
@@ -53,7 +53,7 @@ def graph_only(fused):
 
 
 def test_each_segment_is_one_call_and_the_original_is_untouched(trace, device):
-    model, x = Layer().to(device), torch.randn(4, 16, device=device)
+    model, x = Layer().to(device), torch.randn(20, 16, device=device)  # enough rows for the library
     gm = trace(model, (x,))
     before = gm.code, str(gm.graph), dict(gm.state_dict(keep_vars=True))
     fused = fx_fuser.fuse(gm, [x])

@@ -37,7 +37,7 @@ def test_steps_are_sorted_into_kernels_library_calls_and_fallbacks(device):
         product = scaled_relu(x) @ fn.t()
         return torch.linalg.matrix_exp(product)[0], x.view(-1).split(4)
 
-    report = fx_fuser.explain(fn, torch.randn(8, 64, device=device), fn=torch.randn(8, 64, device=device))
+    report = fx_fuser.explain(fn, torch.randn(20, 64, device=device), fn=torch.randn(20, 64, device=device))
     assert [call.op for call in report.library_calls] == ["aten.mm.default"]
     assert [(x.op, x.reason) for x in report.fallbacks] == [
         ("aten.linalg_matrix_exp.default", "there is no rule for this op")
@@ -61,7 +61,7 @@ def test_sizes_and_asserts_are_no_fallbacks_and_bytes_follow_symbolic_sizes(devi
 def test_backward_is_included_and_leaves_gradients_and_history_alone(device):
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU()).to(device)
     model[0].weight.grad = torch.ones_like(model[0].weight)
-    leaf = torch.randn(8, 64, device=device, requires_grad=True)
+    leaf = torch.randn(20, 64, device=device, requires_grad=True)
     x = leaf.exp()
     report = fx_fuser.explain(model, x)
     assert [graph.role for graph in report.graphs] == ["forward", "backward"]

@@ -42,7 +42,7 @@ def test_the_page_holds_everything_and_layers_share_a_card(tmp_path, device):
             x = (x * 2).relu() @ w
         return torch.linalg.matrix_exp(x)
 
-    report = fx_fuser.explain(layers, torch.randn(16, 16, device=device), torch.zeros(16, 16, device=device))
+    report = fx_fuser.explain(layers, torch.randn(20, 20, device=device), torch.zeros(20, 20, device=device))
     report.html(tmp_path / "report.html")
     parsed, kernel = Page((tmp_path / "report.html").read_text()), report.kernels[0]
     assert len(parsed.all("a")) == 25 and len(parsed.all("path")) == 24 and len(parsed.all("article")) == 3

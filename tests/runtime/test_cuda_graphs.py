@@ -67,7 +67,7 @@ def pieces(monkeypatch):
 @pytest.mark.parametrize(("fn", "count"), [*CUT.items(), (with_a_region, 1)])
 def test_a_graph_is_recorded_around_the_hosts_work(fn, count, dynamic, device, pieces, replays):
     compiled = torch.compile(fn, backend=backend, mode="reduce-overhead", fullgraph=True, dynamic=dynamic)
-    x, w = torch.empty(4, 8, device=device), torch.randn(8, 8, device=device)
+    x, w = torch.empty(68, 72, device=device), torch.randn(72, 72, device=device) / 8  # for the library's matmuls
     for _ in range(STEPS):
         expected = x.normal_().clone()
         torch.testing.assert_close((compiled(x, w), x), (fn(expected, w), expected), rtol=1e-4, atol=1e-4)

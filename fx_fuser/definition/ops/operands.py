@@ -90,7 +90,7 @@ def read(trace: Trace, name: str, annotation: str, value: object) -> Any:
             return _computed_size(trace, value.node)
         case "int", int() if abs(value) > torch.iinfo(torch.int64).max:
             raise WrongKind(f"{name} must fit in 64 bits, and {value} does not")
-        case ("Index" | "int", int()) | ("bool", int()) | ("str", str()):
+        case ("Index" | "int", int()) | ("bool", int()) | ("float", int() | float()) | ("str", str()):
             return value
         case "int" | "bool", Host(node=Constant(value=int() as constant)):
             return constant

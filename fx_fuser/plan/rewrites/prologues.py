@@ -52,7 +52,7 @@ def _room(buffer: Buffer, facts: Facts) -> int | None:
     rooms = [size // buffer.dtype.itemsize for size in _ROOMS]
     if isinstance(buffer.span, int):
         return buffer.span if buffer.span <= rooms[-1] else None
-    return next((room for room in rooms if facts.at_most(buffer.span, room)), None)
+    return next((room for room in rooms if facts.fits(buffer.span, room)), None)
 
 
 def _small_maker(waves: Sequence[Sequence[Part]], buffer: Buffer, facts: Facts) -> Iterator[Part]:

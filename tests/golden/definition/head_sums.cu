@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_d7d1792303c3 {
+namespace parts_f40f4f6c66a7 {
 
 struct Arguments0 {
   const bf16* in0;
@@ -67,21 +67,21 @@ FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   if (item_live) store<8>(&out0[item * 8], pack<bf16>(out0_0));
 }
 
-}  // namespace parts_d7d1792303c3
+}  // namespace parts_f40f4f6c66a7
 
 // 2 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_reshape_sum_d7d1792303c3(
-    const __grid_constant__ Parts<parts_d7d1792303c3::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_d7d1792303c3::Arguments1, 1> table1) {
-  await_predecessor();
+extern "C" __global__ void __launch_bounds__(128) fused_reshape_sum_f40f4f6c66a7(
+    const __grid_constant__ Parts<parts_f40f4f6c66a7::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_f40f4f6c66a7::Arguments1, 1> table1) {
+  wait_for_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_d7d1792303c3::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_f40f4f6c66a7::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_d7d1792303c3::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_f40f4f6c66a7::part1(table1.arguments[i], block - table1.bounds[i]);
   }
 }
 

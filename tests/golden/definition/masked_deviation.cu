@@ -4,10 +4,10 @@ namespace fxf {
 // Schedule: normalization
 //   row: [] as 4 threads
 //   col: [5 * a0_size0, 5] as 32 threads x 4 elements, edges peeled
-extern "C" __global__ void __launch_bounds__(128, 6) fused_where_sum_div_sub_d95c40f6e4ba(
+extern "C" __global__ void __launch_bounds__(128, 6) fused_where_sum_div_sub_d2c9bb645a0b(
     const bool* in0, const float* in1, const float* in2, const i64* in3, float* out0, int size0, int size1,
     int size2, int size3) {
-  await_predecessor();
+  wait_for_predecessor();
   const int block = block_index();
   const int thread = thread_index();
   const int row_thread = thread / 32;

@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_cca2bfd15adc {
+namespace parts_f242a935eb5d {
 
 struct Arguments0 {
   const bf16* in0;
@@ -119,26 +119,26 @@ FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   store<8>(&out0[(item / by1) * size0 * 512 + size0 * 384 + (item % by1) * 8], repack<bf16>(out0_3));
 }
 
-}  // namespace parts_cca2bfd15adc
+}  // namespace parts_f242a935eb5d
 
 // 3 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_broadcast_reshape_cca2bfd15adc(
-    const __grid_constant__ Parts<parts_cca2bfd15adc::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_cca2bfd15adc::Arguments1, 1> table1,
-    const __grid_constant__ Parts<parts_cca2bfd15adc::Arguments2, 1> table2) {
-  await_predecessor();
+extern "C" __global__ void __launch_bounds__(128) fused_broadcast_reshape_f242a935eb5d(
+    const __grid_constant__ Parts<parts_f242a935eb5d::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_f242a935eb5d::Arguments1, 1> table1,
+    const __grid_constant__ Parts<parts_f242a935eb5d::Arguments2, 1> table2) {
+  wait_for_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_cca2bfd15adc::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_f242a935eb5d::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_cca2bfd15adc::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_f242a935eb5d::part1(table1.arguments[i], block - table1.bounds[i]);
   }
   if (table2.holds(block)) {
     const int i = table2.find(block);
-    return parts_cca2bfd15adc::part2(table2.arguments[i], block - table2.bounds[i]);
+    return parts_f242a935eb5d::part2(table2.arguments[i], block - table2.bounds[i]);
   }
 }
 

@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_0b42ecf35adb {
+namespace parts_9c5fabcd81c8 {
 
 struct Arguments0 {
   const bf16* in0;
@@ -392,26 +392,26 @@ FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   }
 }
 
-}  // namespace parts_0b42ecf35adb
+}  // namespace parts_9c5fabcd81c8
 
 // 3 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_uniform_lt_mul_add_0b42ecf35adb(
-    const __grid_constant__ Parts<parts_0b42ecf35adb::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_0b42ecf35adb::Arguments1, 1> table1,
-    const __grid_constant__ Parts<parts_0b42ecf35adb::Arguments2, 1> table2) {
-  await_predecessor();
+extern "C" __global__ void __launch_bounds__(128) fused_uniform_lt_mul_add_9c5fabcd81c8(
+    const __grid_constant__ Parts<parts_9c5fabcd81c8::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_9c5fabcd81c8::Arguments1, 1> table1,
+    const __grid_constant__ Parts<parts_9c5fabcd81c8::Arguments2, 1> table2) {
+  wait_for_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_0b42ecf35adb::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_9c5fabcd81c8::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_0b42ecf35adb::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_9c5fabcd81c8::part1(table1.arguments[i], block - table1.bounds[i]);
   }
   if (table2.holds(block)) {
     const int i = table2.find(block);
-    return parts_0b42ecf35adb::part2(table2.arguments[i], block - table2.bounds[i]);
+    return parts_9c5fabcd81c8::part2(table2.arguments[i], block - table2.bounds[i]);
   }
 }
 

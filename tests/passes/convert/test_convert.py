@@ -145,5 +145,5 @@ def test_data_dependent_sizes(device):
 def test_views_and_rules_are_known():
     _, nodes = traced(lambda x: (x.t().split(4)[0], x.clone()), torch.randn(3, 4))
     assert [is_view(node) for node in nodes] == [True, True, True, False]
-    assert has_rule(aten.add.Tensor) and not has_rule(aten.mm.default)
+    assert has_rule(aten.add.Tensor) and not has_rule(aten.convolution.default)
     assert [target for target in rule_targets() if target._schema.is_mutable] == [aten.copy_.default]

@@ -29,9 +29,9 @@ def projections(x, weight):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_no_view_is_dispatched_on_the_way_to_a_matmul(device, dynamic):
     compiled, graphs = compile_keeping_graphs(projections, dynamic=dynamic)
-    weight = torch.randn(12, 8, device=device)
+    weight = torch.randn(140, 8, device=device) / 4  # these sizes leave both matmuls to the library
     for start in (0, 1):  # no guard covers the storage offset
-        x = torch.randn(4, 5, 8, device=device)[start : start + 3]
+        x = torch.randn(4, 70, 8, device=device)[start : start + 3]
         torch.testing.assert_close(compiled(x, weight), projections(x, weight), atol=1e-4, rtol=1e-4)
     (graph,) = graphs
     assert "_reinterpret_tensor" in names(graph)

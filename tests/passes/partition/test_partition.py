@@ -71,8 +71,9 @@ def test_attention_reads_the_updated_cache_and_no_copy_of_it():
         cache.index_copy_(0, place, new)
         return query @ cache.t()
 
-    arguments = tensor(512, 64), tensor(1, dtype=torch.int64), tensor(1, 64), tensor(1, 64)
-    assert outline(fn, *arguments) == [["copy_"], "mm"]
+    arguments = tensor(512, 64), tensor(1, dtype=torch.int64), tensor(1, 64)
+    assert outline(fn, *arguments, tensor(32, 64)) == [["copy_"], "mm"]
+    assert outline(fn, *arguments, tensor(1, 64)) == [["copy_", "mm"]]
 
 
 def test_a_chunked_loss_frees_each_chunks_logits():

@@ -191,14 +191,14 @@ def triangular(a, b):
 def through_matmuls(a, b):
     out = torch.zeros_like(a)
     for k in range(1, 24):
-        out[:, k] = (out[:, k - 1] @ b[0, :16]).tanh() + a[:, k]
+        out[:, k] = (out[:, k - 1] @ b[0, :20]).tanh() + a[:, k]
     return out
 
 
 @pytest.mark.parametrize("fn", [recurrence, triangular, through_matmuls])
 def test_filling_a_tensor_costs_its_pieces(fn, device):
     def build():
-        return fn, [(torch.randn(24, 24, 16, device=device), torch.rand(24, 24, 16, device=device) / 2)]
+        return fn, [(torch.randn(24, 24, 20, device=device), torch.rand(24, 24, 20, device=device) / 2)]
 
     watch = assert_like_eager(build)
     a, b = build()[1][0]
