@@ -2,27 +2,29 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from fx_fuser.compat.aot_autograd import has_synthetic_base, inputs_written_by_wrapper
+from fx_fuser.compat.aot_autograd import has_synthetic_base, inputs_written_by_wrapper, tangent_inputs
 from fx_fuser.compat.internals import argument_position
 from fx_fuser.compile.segment import CompiledSegment, Request, restore
-from fx_fuser.frontend.graph import FusedGraph, fuse_segments
+from fx_fuser.frontend.graph import FusedGraph, SegmentPool, fuse_segments
 from fx_fuser.passes import pipeline
 from fx_fuser.passes.convert import has_rule
-from fx_fuser.passes.convert.sizes import expression
+from fx_fuser.passes.convert.sizes import expression, hint
 from fx_fuser.passes.graph.aliases import written_by
 from fx_fuser.passes.graph.bodies import CONTROL_FLOW, RUNS_AS, attach, bodies_of, higher_order_name, standing_alone
 from fx_fuser.passes.graph.foreign import is_foreign
 from fx_fuser.passes.host.emit import Body, Boxed, Listing, emit
 from fx_fuser.passes.host.recordings import in_pieces
 from fx_fuser.passes.joint.random import MUST_BE_ALIGNED
+from fx_fuser.passes.joint.unused_outputs import likely_unused, take_as_zero
 from fx_fuser.passes.pipeline import Context, Role
+from fx_fuser.runtime.absent_gradients import Gradient
 from fx_fuser.runtime.arguments import is_lazy
 from fx_fuser.runtime.checks import CheckedBackward, TracedBackward, TracedInput, WrittenInputs
 
@@ -40,10 +42,16 @@ class CompiledGraph:
     has_synthetic_base: bool  # whether it takes for granted how its arguments overlap
     backward: TracedBackward | None
     on_aten: Listing | None  # a backward without kernels. Any other graph has Dynamo's to fall back on.
+    lean: "CompiledGraph | None" = None  # the same backward, for a caller that has used only the small outputs
+    gradients: tuple[Gradient, ...] = ()  # what decides between the two
+
+    @property
+    def segments(self) -> list[CompiledSegment]:
+        return list(dict.fromkeys(self.listing.find(CompiledSegment) + (self.lean.segments if self.lean else [])))
 
     def load_kernels(self) -> None:
         """Make a graph that was unpickled ready to run."""
-        restore(self.listing.find(CompiledSegment))
+        restore(self.segments)
 
     def checked(self, run: Boxed, tell: Callable[[str, str], None] | None = None) -> Boxed:
         """`run` behind the checks of its inputs. `tell` hears the role and the reason when a backward runs on ATen."""
@@ -68,10 +76,28 @@ class Compilation(NamedTuple):
     graph: CompiledGraph
     fused: FusedGraph
     unbuilt: Sequence[Request]  # to `prepare`, along with those of other graphs. Else the first run builds them.
+    lean: FusedGraph | None = None
 
 
 def compile_graph(gm: fx.GraphModule, context: Context) -> Compilation:
     """Compile a functional ATen graph, which the passes edit on the way. Nothing is built, run or remembered."""
+    pool, device_type = SegmentPool(), context.settings.device_type
+    unused = likely_unused(gm.graph, device_type) if context.role == "backward" else []
+    if not (unused and take_as_zero((without := standing_alone(gm)).graph, unused, device_type)):
+        return _compile_checked(gm, context, pool)
+    gradients = tuple(_gradient(place, x.meta["val"], place in unused) for place, x in tangent_inputs(gm.graph).items())
+    full, lean = _compile_checked(gm, context, pool), _compile_checked(without, context, pool)
+    both = replace(full.graph, lean=lean.graph, gradients=gradients)
+    return Compilation(both, full.fused, [*full.unbuilt, *lean.unbuilt], lean.fused)
+
+
+def _gradient(place: int, traced: torch.Tensor, is_ignored: bool) -> Gradient:
+    order = sorted(range(traced.dim()), key=lambda axis: -hint(traced.stride()[axis]))
+    return Gradient(place, traced.dtype, traced.device, tuple(order), is_ignored)
+
+
+def _compile_checked(gm: fx.GraphModule, context: Context, pool: SegmentPool) -> Compilation:
+    """The graph with what its calls have to satisfy."""
     on_aten = emit(gm.graph, gm) if context.role == "backward" else None
     inputs = gm.graph.find_nodes(op="placeholder")
     aligned = (argument_position(node) for node in inputs if node.meta.get(MUST_BE_ALIGNED))
@@ -81,14 +107,14 @@ def compile_graph(gm: fx.GraphModule, context: Context) -> Compilation:
         has_synthetic_base(gm.graph),
         _traced_backward(gm.graph) if context.role == "backward" else None,
     )
-    listing, fused, unbuilt = _compile(gm, context)
+    listing, fused, unbuilt = _compile(gm, context, pool)
     return Compilation(CompiledGraph(context.role, listing, *assumptions, on_aten), fused, unbuilt)
 
 
-def _compile(gm: fx.GraphModule, context: Context) -> tuple[Listing, FusedGraph, list[Request]]:
+def _compile(gm: fx.GraphModule, context: Context, pool: SegmentPool) -> tuple[Listing, FusedGraph, list[Request]]:
     of_bodies = _compile_bodies(gm, Context(context.settings.without_replays(), "body"))
     # Nothing has checked what a body is given, so its kernels do.
-    fused, unbuilt = fuse_segments(gm.graph, context, guarded=context.role != "body")
+    fused, unbuilt = fuse_segments(gm.graph, context, context.role != "body", pool)
     pipeline.apply(pipeline.HOST, fused.graph, context)
     graph, settings = fused.graph, context.settings
     if settings.replays:
@@ -107,7 +133,7 @@ def _compile_bodies(gm: fx.GraphModule, context: Context) -> list[Request]:
             if body not in compiled:
                 own = standing_alone(body)
                 pipeline.apply(pipeline.BODY, own.graph, context)
-                listing, fused, requests = _compile(own, context)
+                listing, fused, requests = _compile(own, context, SegmentPool())
                 compiled[body] = Body(listing, fused)
                 unbuilt += requests
             node.replace_input_with(operand, attach(compiled[body], gm, node))

@@ -1,7 +1,7 @@
 """From a functional ATen graph to one that calls kernels: partition, convert, compile, replace."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -38,6 +38,15 @@ class FusedGraph:
     refusals: dict[fx.Node, str]  # why each node that stays on ATen does
 
 
+@dataclass(frozen=True, slots=True)
+class SegmentPool:
+    """The segments compiled so far, so that equal layers compile once. Graphs with the same symbols can share one."""
+
+    compiled: dict[tuple[Fusion, torch.device], CompiledSegment] = field(default_factory=dict)
+    family: Family = field(default_factory=Family)
+    told: set[CompiledSegment] = field(default_factory=set)  # those that know of the overlap at some call
+
+
 def fuse_graph(
     graph: fx.Graph, options: Options, guarded: bool, build: Callable[[list[Request]], None] = prepare
 ) -> FusedGraph:
@@ -48,7 +57,9 @@ def fuse_graph(
 
 
 @collector_paused()
-def fuse_segments(graph: fx.Graph, context: pipeline.Context, guarded: bool) -> tuple[FusedGraph, list[Request]]:
+def fuse_segments(
+    graph: fx.Graph, context: pipeline.Context, guarded: bool, pool: SegmentPool | None = None
+) -> tuple[FusedGraph, list[Request]]:
     """The graph with a call for each segment, and the variants to build for its traced sizes.
 
     With `guarded`, the caller vouches for each call's dtypes, devices and shapes.
@@ -59,8 +70,8 @@ def fuse_segments(graph: fx.Graph, context: pipeline.Context, guarded: bool) -> 
     calls = (node for node in graph.nodes if node.op == "call_function")
     refusals = {node: reason for node in calls if (reason := _refusal(converter, node))}
 
-    compiled: dict[tuple[Fusion, torch.device], CompiledSegment] = {}
-    family, hints = Family(), dict[Hashable, int]()
+    pool = pool or SegmentPool()
+    compiled, family, hints = pool.compiled, pool.family, dict[Hashable, int]()
     steps: list[fx.Node | FusedSegment] = []
     for step in partition(graph, lambda node: node not in refusals):
         if isinstance(step, fx.Node):
@@ -82,16 +93,17 @@ def fuse_segments(graph: fx.Graph, context: pipeline.Context, guarded: bool) -> 
         family.add(compiled[key], [size.expr for size in sizes])
         hints |= {size.expr: int(size.hint) for size in sizes if size.hint is not None}
         steps.append(FusedSegment(step, conversion, compiled[key]))
-    _tell_overlaps(graph, steps, guarded and context.role in ("inference", "forward"))
+    _tell_overlaps(graph, steps, guarded and context.role in ("inference", "forward"), pool.told)
     running = replace([step if isinstance(step, fx.Node) else _call(step) for step in steps])
     return FusedGraph(running, tuple(steps), refusals), family.requests_at(hints)
 
 
-def _tell_overlaps(graph: fx.Graph, steps: Sequence[fx.Node | FusedSegment], strides_are_guarded: bool) -> None:
+def _tell_overlaps(
+    graph: fx.Graph, steps: Sequence[fx.Node | FusedSegment], strides_are_guarded: bool, told: set[CompiledSegment]
+) -> None:
     """Give each compiled segment the overlap that holds at all its calls, so that equal layers still compile once."""
     fused = [step for step in steps if isinstance(step, FusedSegment)]
     plain = [step.segment if isinstance(step, FusedSegment) else step for step in steps]
-    told: set[CompiledSegment] = set()
     found = overlaps(graph, plain, [step.conversion for step in fused], strides_are_guarded)
     for step, overlap in zip(fused, found, strict=True):
         step.compiled.overlap = overlap & step.compiled.overlap if step.compiled in told else overlap

@@ -12,10 +12,11 @@ import torch
 from torch import fx
 
 from fx_fuser.compat import aot_autograd, aot_cache
+from fx_fuser.compat.absent_gradients import shapes_for_absent_gradients
 from fx_fuser.compat.cuda_graph_trees import static_inputs
 from fx_fuser.compat.tensors import has_symbolic_layout
 from fx_fuser.compat.tracing import count_size_guards
-from fx_fuser.compile.segment import CompiledSegment, Request, cover_all_sizes, prepare
+from fx_fuser.compile.segment import Request, cover_all_sizes, prepare
 from fx_fuser.frontend import cache
 from fx_fuser.frontend.cache_key import NoKey, captured_key, traced_key
 from fx_fuser.frontend.compiled import CompiledGraph, compile_graph
@@ -31,6 +32,7 @@ from fx_fuser.passes.host.recordings import Piece
 from fx_fuser.passes.joint.recompute import split_joint_graph
 from fx_fuser.passes.pipeline import Context, Role
 from fx_fuser.runtime import cuda_graphs
+from fx_fuser.runtime.absent_gradients import by_absence
 from fx_fuser.runtime.arguments import may_overlap
 
 _log = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ class Traced:
     """What AOTAutograd made of one captured graph."""
 
     call: Callable[..., Any]  # AOTAutograd's wrapper around the graphs
-    graphs: Sequence[Runnable]  # the one that runs first, and then its backward
+    graphs: Sequence[Runnable]  # the one that runs first, and then its backwards
 
 
 def trace(
@@ -94,7 +96,8 @@ class _Loader:
     def active(self) -> Iterator[None]:
         token = _loader.set(self)
         try:
-            yield
+            with shapes_for_absent_gradients(lambda: any(runnable.graph.lean for runnable in self.graphs)):
+                yield
         finally:
             _loader.reset(token)
 
@@ -104,6 +107,7 @@ class _Loader:
         writes: tuple[int, ...] | None,
         counters: Counters | None,
         fused: FusedGraph | None = None,
+        lean: FusedGraph | None = None,
     ) -> Boxed:
         listing, observer = graph.listing.with_names(partial(self._replaying, graph.role)), self._observer
         run = observer.load(listing, graph.role, fused) if observer and fused else listing.load()
@@ -113,7 +117,7 @@ class _Loader:
         if self._recorder and graph.role == "backward":
             run = self._recorder.ending_step(run)
         self.graphs.append(Runnable(graph, writes, run, fused))
-        return run
+        return by_absence(graph.gradients, self.load(graph.lean, None, None, lean), run) if graph.lean else run
 
     def _replaying(self, role: Role, value: Any) -> Any:
         if not (self._recorder and isinstance(value, Piece)):
@@ -178,28 +182,31 @@ class _Steps:
         context = Context(self._settings, role, visible, self._static_inputs(gm, role) if replays else ())
         writes = aot_autograd.written_inputs(self._gm, gm) if role == "inference" else None
         counters = move_counters(gm) if role == "inference" and replays else None
-        graph, fused = self._cached_or_compiled(gm, context)
+        graph, *shown = self._cached_or_compiled(gm, context)
         if aot_cache.is_compiling_ahead():  # where it is loaded there may be no compiler for new sizes
             prepare(self._unbuilt)
-            cover_all_sizes(graph.listing.find(CompiledSegment))
+            cover_all_sizes(graph.segments)
         elif role != "forward":  # a build's time is mostly fixed, so a forward waits for its backward
             prepare(self._unbuilt)
             for key, unsaved in self._unsaved.items():
                 cache.store(key, unsaved)
-        run = self._loader.load(graph, writes, counters, fused)
+        run = self._loader.load(graph, writes, counters, *shown)
         return aot_cache.SavableGraph(run, partial(cache.to_bytes, (graph, writes, counters)), _load)
 
-    def _cached_or_compiled(self, gm: fx.GraphModule, context: Context) -> tuple[CompiledGraph, FusedGraph | None]:
+    def _cached_or_compiled(
+        self, gm: fx.GraphModule, context: Context
+    ) -> tuple[CompiledGraph, FusedGraph | None, FusedGraph | None]:
+        """The graph, and unless it was cached, what a report shows of it and of its lean twin."""
         key = _key(partial(traced_key, gm, context), "after", self._settings) if self._is_keyed else None
         if key and (saved := cache.load(key)):
             saved.load_kernels()
-            return saved, None
+            return saved, None, None
         guards = count_size_guards()
-        graph, fused, unbuilt = compile_graph(gm, context)
+        graph, fused, unbuilt, lean = compile_graph(gm, context)
         self._unbuilt += unbuilt
         if key and count_size_guards() == guards:  # a hit would not add them
             self._unsaved[key] = graph
-        return graph, fused
+        return graph, fused, lean
 
 
 _loader: ContextVar[_Loader] = ContextVar("loader")  # AOTAutograd's cache hands nothing to what it loads

@@ -73,7 +73,7 @@ def test_the_report_has_each_run_of_a_body(fn, runs, device):
 
 def test_a_region_is_compiled_once_for_all_its_calls_and_sizes(device, monkeypatch):
     roles, fuse = [], compiled.fuse_segments
-    monkeypatch.setattr(compiled, "fuse_segments", lambda g, c, guarded: roles.append(c.role) or fuse(g, c, guarded))
+    monkeypatch.setattr(compiled, "fuse_segments", lambda g, c, *more: roles.append(c.role) or fuse(g, c, *more))
     fast = torch.compile(nested, backend="fx_fuser", fullgraph=True)
     with torch.no_grad():
         for rows in (5, 11):
