@@ -27,6 +27,7 @@ from fx_fuser.passes.joint.even_bags import split_even_bags
 from fx_fuser.passes.joint.grouped_heads import fold_repeated_heads, realign_unrepeated
 from fx_fuser.passes.joint.known_counts import bound_bincounts
 from fx_fuser.passes.joint.library import rewrite_library_calls
+from fx_fuser.passes.joint.permutations import invert_permutations
 from fx_fuser.passes.joint.random import bypass_dispatcher, split_random_ops
 from fx_fuser.passes.joint.smaller_saves import offer_smaller_saves
 from fx_fuser.passes.partition.mutations import write_in_place
@@ -75,6 +76,7 @@ BODY = (
     Pass(lambda graph, context: rewrite_library_calls(graph, context.settings.device_type)),
     Pass(lambda graph, context: split_even_bags(graph, context.settings.device_type)),
     Pass(lambda graph, _: bound_bincounts(graph)),
+    Pass(lambda graph, context: invert_permutations(graph, context.settings.device_type)),
 )
 
 # On the ATen graph, which for training holds both the forward and the backward. Attention must change in both.

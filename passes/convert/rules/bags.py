@@ -7,7 +7,7 @@ from fx_fuser.ir.reducers import SUM
 from fx_fuser.ir.tensor.build import require
 from fx_fuser.ir.tensor.value import Value, apply, gather, lift, positions, where
 from fx_fuser.passes.convert.registry import Call, aten, rule
-from fx_fuser.passes.convert.rules.indexing import accumulate
+from fx_fuser.passes.convert.rules.indexing import accumulate, add_rows
 
 SUM_MODE, MEAN_MODE, MAX_MODE = range(3)
 
@@ -42,7 +42,7 @@ def _table_gradient(
     require(not by_count, "it scales the gradient by how often each index occurs")
     if 0 in grad.shape or 0 in indices.shape:
         return 0
-    zeros, columns = lift(0, call.opmath).expand(call.shape), positions([1, call.shape[1]], 1)
+    zeros, columns = lift(0, call.dtype).expand(call.shape), positions([1, call.shape[1]], 1)
     if mode == MAX_MODE:
         has_winner = (sizes.narrow(0, 0, grad.shape[0]).place(2, [0]) > 0) & (winners >= 0)
         return accumulate(zeros, where(has_winner, grad.widen(), 0), [where(has_winner, winners, 0), columns])
@@ -51,7 +51,7 @@ def _table_gradient(
         updates = updates * apply("reciprocal", apply("maximum", gather(sizes, [bags]), 1).to(updates.dtype))
     if weights is not None:
         updates = updates * weights.widen().place(2, [0])
-    return accumulate(zeros, updates, [indices.place(2, [0]), columns])
+    return add_rows(zeros, indices.place(2, [0]), updates)
 
 
 @rule(aten._embedding_bag_per_sample_weights_backward)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.dtypes import compute_dtype
+from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
 from fx_fuser.ir.index import Index, Shape
 from fx_fuser.ir.layout import contiguous_strides
 from fx_fuser.ir.reducers import MAX, MIN, PROD, SUM, Reducer
@@ -28,6 +28,8 @@ from fx_fuser.passes.convert.operands import Scalar, at_least_1d, axis_of, round
 from fx_fuser.passes.convert.registry import Call, aten, rule
 
 _REDUCERS = {"add": SUM, "sum": SUM, "mean": SUM, "multiply": PROD, "prod": PROD, "amax": MAX, "amin": MIN}
+_LONG_ROW = 16  # beside which a row's slot takes little memory
+_LARGE_TABLE = 4096  # rows, of which a symbolic number of indices is taken to touch only a few
 
 
 def checked(index: Value, extent: Index) -> Value:
@@ -45,6 +47,29 @@ def accumulate(base: Value, updates: Value, coordinates: Sequence[Value], reduce
     is_small_integer = base.dtype.itemsize < 4 and not base.dtype.is_floating_point
     wide = torch.int32 if is_small_integer else compute_dtype(base.dtype)
     return scatter(base.to(wide), updates.to(wide), coordinates, reducer)
+
+
+def add_rows(table: Value, index: Value, rows: Value) -> Value:
+    """`table[index] += rows`, where `index` has an axis of one element for each that runs along a row.
+
+    The sums are taken in float32. If they touch only a few rows of a 16-bit table, only those are widened: all that
+    add to one row meet in the slot of the last of them, and the table then looks its rows up.
+    """
+    outer, row, count = index.shape[: index.rank - table.rank + 1], table.shape[1:], ix.product(index.shape)
+
+    def within_row(shape: Shape) -> list[Value]:
+        return [positions(shape, axis) for axis in range(len(shape) - len(row), len(shape))]
+
+    columns = within_row((*outer, *row))
+    is_few = ix.at_most(2 * count if isinstance(count, int) else _LARGE_TABLE, table.shape[0])
+    if not (is_few and is_narrow_float(table.dtype) and ix.at_most(_LONG_ROW, ix.product(row))):
+        return accumulate(table, rows, [index, *columns])
+    numbers = iota(index.shape, lambda place: ix.dot(place, contiguous_strides(index.shape)))
+    slots = scatter(lift(-1, torch.int64).expand(table.shape[:1]), numbers, [index], MAX)
+    sums = accumulate(lift(0, torch.float32).expand([count, *row]), rows, [gather(slots, [index]), *columns])
+    slot = slots.place(table.rank, [0])
+    found = gather(sums, [apply("maximum", slot, 0), *within_row(table.shape)])
+    return where(slot >= 0, table.widen() + found, table.widen())
 
 
 def _add_into(base: Value, updates: Value, coordinates: Sequence[Value]) -> Value:
@@ -117,7 +142,7 @@ def _embedding_backward(call: Call, grad: Value, index: Value, rows: Index, padd
         grad = grad / gather(counts, [index]).to(grad.dtype)
     if padding != -1:
         grad = where(index.eq(padding), 0, grad)
-    return accumulate(lift(0, grad.dtype).expand(call.shape), grad, [index, positions(grad.shape, -1)])
+    return add_rows(lift(0, call.dtype).expand(call.shape), index, grad)
 
 
 @rule(aten.gather)
@@ -162,6 +187,8 @@ def _index_put(
         return where(mask.place(x.rank, range(axis, axis + mask.rank)), filled, x)
     shape, coordinates = _advanced(x, indices)
     updates = values.reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)
+    if adds and list(dict(given)) == [0]:
+        return add_rows(x, coordinates[0], updates)
     return accumulate(x, updates, coordinates) if adds else overwrite(call, x, updates, coordinates, dict(given))
 
 
