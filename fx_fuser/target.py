@@ -6,6 +6,7 @@ WARP = 32
 LINE_BYTES = 128  # of the caches, and of shared memory's banks side by side
 VECTOR_BYTES = 16  # the widest access that one thread can make
 FIRST_WITH_CLUSTERS = 90
+FIRST_WITH_VECTOR_ATOMICS = 90
 
 
 @dataclass(frozen=True, slots=True)

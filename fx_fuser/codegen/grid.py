@@ -19,7 +19,8 @@ class Grid:
     def __init__(self, schedule: Schedule, walks: Sequence[Walk], index: IndexPrinter, reduced: frozenset[Symbol]):
         self._schedule, self._walks, self._index, self._builder = schedule, walks, index, index.builder
         # A cluster is neighbouring blocks, so the digits that it reduces over come last.
-        self._by_block = sorted(walks, key=lambda walk: schedule.cluster and walk.tiling.within(reduced))
+        in_order = walks[::-1] if schedule.strips else walks
+        self._by_block = sorted(in_order, key=lambda walk: schedule.cluster and walk.tiling.within(reduced))
         self._block = ix.axis_symbol("block", schedule.blocks).expr
         self.lap: Index = ix.axis_symbol("lap", schedule.tiles + 1).expr if schedule.persistent_blocks else 0
 

@@ -74,7 +74,7 @@ class Writer(Sink):
         packed = code("{}<{}>({})", "repack" if is_rounded else "pack", C_NAMES[dtype], array)
         if run.buffer.role == "shared":
             return code("write_shared<{}>({}, {}, {})", run.width, *self._values.place(run, self._tile), packed)
-        return code("store<{}>({}, {})", run.width, address, packed)
+        return code("{}<{}>({}, {})", "atomic_add" if stores[0].combine else "store", run.width, address, packed)
 
     def _written(self, store: Store) -> Scalar:
         """The value to gather for a store."""

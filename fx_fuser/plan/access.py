@@ -27,8 +27,9 @@ def strides_of(access: Access, facts: Facts) -> dict[Symbol, float]:
     origin = {symbol: facts.hints.get(symbol, 0) for symbol in ix.symbols(access.index)}
     distances = dict.fromkeys(address_axes(access), _FAR)
     for lookup in (symbol for symbol in origin if isinstance(symbol, Lookup)):
-        near, far = (ix.evaluate(access.index, {**origin, lookup: place}) for place in (0, 1))
-        distances |= {axis: min(distances[axis], abs(far - near) + _IRREGULAR) for axis in lookup.source.axes}
+        reach = max(1, facts.hint(lookup.source.extent) - 1)
+        near, far = (ix.evaluate(access.index, {**origin, lookup: place}) for place in (0, reach))
+        distances |= {axis: min(distances[axis], abs(far - near) / reach + _IRREGULAR) for axis in lookup.source.axes}
     for axis in distances.keys() & origin.keys():
         reach = max(1, facts.hint(extent([axis])) // 2 - 1)
         near, far = (ix.evaluate(access.index, {**origin, axis: place}) for place in (0, reach))

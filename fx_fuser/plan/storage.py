@@ -4,7 +4,7 @@ Storing is only a first guess: when a value's producer and consumers are later m
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
@@ -15,6 +15,7 @@ from fx_fuser.ir.tensor.nodes import (
     Constant,
     Elementwise,
     Fusion,
+    Gather,
     Input,
     Iota,
     MatMul,
@@ -24,6 +25,7 @@ from fx_fuser.ir.tensor.nodes import (
     Scan,
     Scatter,
     Sort,
+    Where,
 )
 from fx_fuser.ir.traversal import postorder
 
@@ -37,6 +39,7 @@ _LEAST_STAGE = 128  # elements for each partial result, which makes its traffic 
 _MAX_REPETITION = 4 * MAX_REPETITION
 _COSTLY = 12  # instructions
 _LAUNCH_INSTRUCTIONS = 1 << 28  # about what the GPU executes in the time of a few launches
+_INSTRUCTIONS_PER_BYTE = 8  # what it executes while it moves a byte
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +60,7 @@ class _Use:
     route: int = 0  # tells apart the chains of index maps between the two
     copies: int = 1  # how often the code is written out
     repeats: float = 1  # how often each element is computed
+    lookups: float = 1  # how often gathers fetch each element, on average. Unlike a broadcast, each goes to memory.
 
 
 def reduced_count(node: Reduce | MatMul) -> ix.Index:
@@ -81,13 +85,14 @@ def stored_nodes(fusion: Fusion, facts: Facts) -> set[Node]:
     for output in fusion.outputs:
         uses[output.value].add(_Use(output.value))
     routes: dict[tuple[int, Node], int] = {}
+    beside = _read_beside(fusion, stored, cones)
     for node in reversed(fusion.nodes):
         own = uses.pop(node)
-        if node in stored or (not _is_free(node) and _worth_storing(node, own, cones[node], facts)):
+        if node in stored or (not _is_free(node) and _worth_storing(node, own, cones[node], beside[node], facts)):
             stored.add(node)
             own = {_Use(node)}
-        for operand in node.operands:
-            uses[operand] |= {_through(node, use, routes, facts) for use in own}
+        for place, operand in enumerate(node.operands):
+            uses[operand] |= {_through(node, place, use, routes, facts) for use in own}
     return stored
 
 
@@ -166,18 +171,32 @@ def _measure_cones(fusion: Fusion, stored: set[Node]) -> dict[Node, _Cone]:
     return cones
 
 
-def _through(node: Node, use: _Use, routes: dict[tuple[int, Node], int], facts: Facts) -> _Use:
-    """The use of `node`, as its operands see it. A broadcast from [8] to [8, 100] makes `repeats` 100 times larger."""
+def _read_beside(fusion: Fusion, stored: set[Node], cones: dict[Node, _Cone]) -> dict[Node, frozenset[Node]]:
+    """For each value, the tensors that all its users read anyway. In `where(i < 0, i + n, i)`, `i < 0` has `i`."""
+    beside: dict[Node, frozenset[Node]] = defaultdict(frozenset)
+    for user in fusion.nodes:
+        operands = set(user.operands) if isinstance(user, Elementwise | Where) else set()
+        read = {x: frozenset({x}) if x in stored or isinstance(x, Input) else cones[x].sources for x in operands}
+        for node in user.operands:
+            others = frozenset[Node]().union(*(sources for x, sources in read.items() if x is not node))
+            beside[node] = beside[node] & others if node in beside else others
+    return beside
+
+
+def _through(node: Node, place: int, use: _Use, routes: dict[tuple[int, Node], int], facts: Facts) -> _Use:
+    """The use of `node`, as an operand sees it. A broadcast from [8] to [8, 100] makes `repeats` 100 times larger."""
+    if isinstance(node, Gather) and place == 0:
+        return replace(use, lookups=use.lookups * _count(node, facts) / max(1, _count(node.operands[0], facts)))
     if isinstance(node, Reindex | Concat):
         route = routes.setdefault((use.route, node), len(routes) + 1)
         spread = _count(node, facts) / max(1, _count(node.operands[0], facts)) if isinstance(node, Reindex) else 1
-        return _Use(use.root, route, use.copies, use.repeats * max(1, spread))
+        return replace(use, route=route, repeats=use.repeats * max(1, spread))
     if isinstance(node, Reduce | MatMul) and not _needs_own_loop(node):
-        return _Use(use.root, use.route, use.copies * facts.hint(reduced_count(node)), use.repeats)
+        return replace(use, copies=use.copies * facts.hint(reduced_count(node)))
     return use
 
 
-def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, facts: Facts) -> bool:
+def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, beside: frozenset[Node], facts: Facts) -> bool:
     """Whether writing a value once and loading it beats computing it again for each of its uses."""
     indices = Counter(use.root for use in uses)
     copies = Counter[Node]()
@@ -199,11 +218,23 @@ def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, facts: Facts) -> bo
     if any(isinstance(root, MatMul) for root in indices):  # no merge would take this store away again
         return False
 
-    # Each consumer after the first reads the sources again, or else all read one copy that was written once.
-    # Reductions over the same axes count as one consumer, for they will merge.
-    consumers = len({(root.operands[0].shape, root.axes) if isinstance(root, Reduce) else root for root in indices})
-    read_again = (consumers - 1) * sum(min(count, _count(s, facts)) * s.dtype.itemsize for s in cone.sources)
-    return read_again > (consumers + 1) * count * node.dtype.itemsize or (consumers - 1) * cone.depth > _MAX_DEPTH
+    # Each walk over the value after the first reads the sources again, or else all read one copy that was written once.
+    # Reductions over the same axes make one walk, for they will merge.
+    by_consumer: dict[object, float] = defaultdict(float)
+    for use in uses:
+        consumer = (use.root.operands[0].shape, use.root.axes) if isinstance(use.root, Reduce) else use.root
+        by_consumer[consumer] = max(by_consumer[consumer], use.lookups)
+    read = sum(min(count, _count(s, facts)) * s.dtype.itemsize for s in cone.sources - beside)
+
+    def saved_bytes(walks: float, bytes_of_a_walk: float) -> float:
+        return (walks - 1) * bytes_of_a_walk - (walks + 1) * count * node.dtype.itemsize
+
+    if max(by_consumer.values()) > 1:  # the store then takes a launch, since nothing merges into a gather
+        work = read + count * cone.cost / _INSTRUCTIONS_PER_BYTE
+        if saved_bytes(sum(by_consumer.values()), work) > _LAUNCH_INSTRUCTIONS / _INSTRUCTIONS_PER_BYTE:
+            return True
+    walks = sum(min(1, lookups) for lookups in by_consumer.values())
+    return saved_bytes(walks, read) > 0 or (len(by_consumer) - 1) * cone.depth > _MAX_DEPTH
 
 
 def _count(node: Node, facts: Facts) -> int:

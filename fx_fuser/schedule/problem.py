@@ -13,7 +13,7 @@ from fx_fuser.ir.loop.scalars import Access, Load, Store
 from fx_fuser.plan.access import memory_order, strides_of, traffic
 from fx_fuser.schedule.schedule import Tiling, power_of_two_at_most
 from fx_fuser.schedule.tile import Tile, cursors_of
-from fx_fuser.target import VECTOR_BYTES, Target
+from fx_fuser.target import FIRST_WITH_VECTOR_ATOMICS, VECTOR_BYTES, Target
 
 _MAX_VECTOR = 16
 _ENOUGH = 0.45  # the share of bytes that must move in vectors to make up for scattering the rest
@@ -116,11 +116,14 @@ class Problem:
         More would leave gaps between neighbouring threads. A float32 at stride 2 gives 2 for a store and 4 for a load.
         """
         stride = strides_of(access, self.facts)[axis]
-        if stride == 1 and isinstance(access, Store) and access.combine:
-            return 1  # atomics go one at a time, and only those of neighbouring threads share a sector
+        if stride == 1 and isinstance(access, Store) and access.combine and not self._has_vector_atomic(access):
+            return 1  # these go one at a time, and only those of neighbouring threads share a sector
         interleaved = stride if 1 < stride <= _MAX_VECTOR else 1
         spacing = interleaved if isinstance(access, Store) else max(1, interleaved / 2)
         return min(_MAX_VECTOR, power_of_two_at_most(int(VECTOR_BYTES / (access.dtype.itemsize * spacing))))
+
+    def _has_vector_atomic(self, store: Store) -> bool:
+        return store.takes_vectors and self.target.arch >= FIRST_WITH_VECTOR_ATOMICS
 
     def _quality(self, tiling: Tiling, accesses: Sequence[Access]) -> float:
         """The share of these accesses' bytes that would move in whole vectors."""
@@ -129,6 +132,9 @@ class Problem:
         tile = Tile(self.part, cursors)
         weights = [traffic(access, self.facts) for access in accesses]
         runs = [tile.place[access][0] for access in accesses]
+        atomics = (x for x in self.part.stores if x.combine and strides_of(x, self.facts).get(tiling.axes[-1]) == 1)
+        if any(tile.place[store][0].width < tiling.vector for store in atomics):
+            return 0  # each instruction would fill a part of every sector, and L2 takes a turn for each
         wide = [cursors[1].element not in run.needs and run.width >= min(run.length, tiling.vector) for run in runs]
         return sum(weight for weight, good in zip(weights, wide, strict=True) if good) / sum(weights)
 

@@ -102,6 +102,7 @@ class Schedule:
     recompute: bool = False  # keep only the packed inputs between passes, and not what was computed from them
     prefetch: bool = False  # every operand that can be is `Residence.NEXT_ROW`
     backwards: bool = False  # start at the end, where the kernel before left data in L2
+    strips: bool = False  # neighbouring blocks differ in the first tiling, so one strip of columns is walked at a time
     occupancy: int = 0  # blocks per SM that the register count must allow
     algorithm: Algorithm = Algorithm.FEWEST_PASSES
     residences: tuple[tuple[Buffer, Residence], ...] = ()  # for single operands, before `staged` and `prefetch`
@@ -138,7 +139,8 @@ class Schedule:
         )
 
     def __str__(self) -> str:
-        flags = [name for name in ("cluster", "staged", "recompute", "prefetch", "backwards") if getattr(self, name)]
+        named = ("cluster", "staged", "recompute", "prefetch", "backwards", "strips")
+        flags = [name for name in named if getattr(self, name)]
         flags += ["tensor cores"] * self.tensor_cores
         flags += [f"{self.persistent_blocks} persistent blocks"] if self.persistent_blocks else []
         flags += [f"a ring of {self.stages} steps"] if Residence.RING in dict(self.residences).values() else []

@@ -113,11 +113,11 @@ class Tile:
         leader = group[first]
         address, operands = self.index[leader], _address_operands(leader)
         indirect = _union(self.needs[operand] for operand in operands)
-        atomic = isinstance(leader, Store) and leader.combine is not None
-        count = 1 if atomic else next(n for n in range(1, _MAX_RUN + 1) if first + n not in group or n == _MAX_RUN)
+        single = isinstance(leader, Store) and not leader.takes_vectors
+        count = 1 if single else next(n for n in range(1, _MAX_RUN + 1) if first + n not in group or n == _MAX_RUN)
 
         along, element, start, length = None, 0, address, count
-        for cursor in () if atomic else reversed(self.cursors):
+        for cursor in () if single else reversed(self.cursors):
             stride = (
                 ix.stride_of(address, cursor.element) if cursor.element and cursor.element not in indirect else None
             )

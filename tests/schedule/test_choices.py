@@ -21,12 +21,12 @@ def test_a_reduction_of_broadcast_operands_keeps_its_vectors():
     assert body.schedule.tilings[-1].vector == 8
 
 
-def test_a_few_rows_are_added_to_a_narrow_table_in_place_by_neighbouring_threads():
+def test_a_few_rows_are_added_to_a_narrow_table_in_place_in_vectors():
     def fn(table, ids, rows):
         table.index_add_(0, ids, rows)
 
     (body,) = bodies_of(program_of(fn, tensor(65536, 512), tensor(4096, dtype=torch.int64), tensor(4096, 512)))
-    assert str(body.part.writes[0]) == "in0" and body.schedule.tilings[-1].vector == 1
+    assert str(body.part.writes[0]) == "in0" and body.schedule.tilings[-1].vector == 8
 
 
 def test_a_column_with_many_weights_gets_narrower_vectors():

@@ -226,6 +226,44 @@ FXF_DEVICE u32 fetch_add_bf16x2(u16* p, u32 pair) {
 }
 #endif
 
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+#define FXF_ADDS_VECTORS
+
+// These two add 2 or 4 floats, or 1, 2 or 4 pairs of 16-bit floats, to as many at `p`, which is aligned to them all.
+template <int WORDS>
+FXF_DEVICE void add_floats(void* p, const u32* w) {
+  if constexpr (WORDS == 4) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(p), "f"(__uint_as_float(w[0])),
+                 "f"(__uint_as_float(w[1])), "f"(__uint_as_float(w[2])), "f"(__uint_as_float(w[3]))
+                 : "memory");
+  } else {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(p), "f"(__uint_as_float(w[0])),
+                 "f"(__uint_as_float(w[1]))
+                 : "memory");
+  }
+}
+
+template <int WORDS, bool BF16>
+FXF_DEVICE void add_pairs(void* p, const u32* w) {
+#define FXF_ADD_PAIRS(type)                                                                                          \
+  if constexpr (WORDS == 4) {                                                                                        \
+    asm volatile("red.global.add.noftz.v4." type " [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(w[0]), "r"(w[1]),          \
+                 "r"(w[2]), "r"(w[3])                                                                                \
+                 : "memory");                                                                                        \
+  } else if constexpr (WORDS == 2) {                                                                                 \
+    asm volatile("red.global.add.noftz.v2." type " [%0], {%1, %2};" ::"l"(p), "r"(w[0]), "r"(w[1]) : "memory");      \
+  } else {                                                                                                           \
+    asm volatile("red.global.add.noftz." type " [%0], %1;" ::"l"(p), "r"(w[0]) : "memory");                          \
+  }
+  if constexpr (BF16) {
+    FXF_ADD_PAIRS("bf16x2")
+  } else {
+    FXF_ADD_PAIRS("f16x2")
+  }
+#undef FXF_ADD_PAIRS
+}
+#endif
+
 // d += a b, by a whole warp, for a of 16 x 16 and b of 16 x 8. Each word holds two neighbours along k. Lane 4g + t has:
 //   a: rows g and g + 8 at k = 2t, and the same rows at k = 2t + 8     b: column g at k = 2t, and at k = 2t + 8
 //   d: columns 2t and 2t + 1 of row g, and the same of row g + 8

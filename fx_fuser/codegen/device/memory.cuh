@@ -107,6 +107,27 @@ FXF_DEVICE compute_t<T> atomic_add(T* p, compute_t<T> value) {
   }
 }
 
+// Adds N floats, W at a time where the hardware can. Each element is atomic, and the vector as a whole is not.
+template <int W, class T, int N>
+FXF_DEVICE void atomic_add(T* p, const Pack<T, N>& packed) {
+#ifdef FXF_ADDS_VECTORS
+  if constexpr (W > 1) {
+    constexpr int words = element::Accesses<T, N, W>::bytes / 4;
+#pragma unroll
+    for (int i = 0; i < N / W; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        hardware::add_floats<words>(p + i * W, packed.words + i * words);
+      } else {
+        hardware::add_pairs<words, element::same<T, bf16>>(p + i * W, packed.words + i * words);
+      }
+    }
+    return;
+  }
+#endif
+#pragma unroll
+  for (int i = 0; i < N; ++i) atomic_add(p + i, packed[i]);
+}
+
 template <class T>
 FXF_DEVICE compute_t<T> atomic_mul(T* p, compute_t<T> value) {
   return element::update_atomically(p, [=](compute_t<T> old) { return old * round_to<T>(value); });

@@ -1,6 +1,7 @@
 // CUDA's keywords, and a host twin of each function in hardware.cuh.
 #define FXF_EMULATED
 #define FXF_ADDS_BF16
+#define FXF_ADDS_VECTORS
 #define FXF_DEVICE inline
 #define __device__
 #define __global__
@@ -245,6 +246,18 @@ inline u32 fetch_add_pair(u16* p, u32 pair, float (*from)(u16), u32 (*to)(float)
 
 inline u32 fetch_add_f16x2(u16* p, u32 pair) { return fetch_add_pair(p, pair, from_f16, to_f16); }
 inline u32 fetch_add_bf16x2(u16* p, u32 pair) { return fetch_add_pair(p, pair, from_bf16, to_bf16); }
+
+template <int WORDS>
+void add_floats(void* p, const u32* w) {
+  fxf_atomic(p, 4 * WORDS);
+  for (int i = 0; i < WORDS; ++i) static_cast<float*>(p)[i] += __builtin_bit_cast(float, w[i]);
+}
+
+template <int WORDS, bool BF16>
+void add_pairs(void* p, const u32* w) {
+  fxf_atomic(p, 4 * WORDS);
+  for (int i = 0; i < WORDS; ++i) (BF16 ? fetch_add_bf16x2 : fetch_add_f16x2)(static_cast<u16*>(p) + 2 * i, w[i]);
+}
 
 }  // namespace hardware
 

@@ -215,6 +215,12 @@ class Store(_Access):
     def value(self) -> Scalar:
         return self.operands[0]
 
+    @property
+    def takes_vectors(self) -> bool:
+        """Whether neighbouring elements can leave together. Of the atomics, only sums of these floats can."""
+        adds_floats = self.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        return self.combine is None or (self.combine.combine == "add" and adds_floats)
+
 
 Access: TypeAlias = Load | Store
 Indexed: TypeAlias = Position | Test | Ranked | Access

@@ -5,15 +5,20 @@ from dataclasses import replace
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.loop.part import address_axes, extent
-from fx_fuser.ir.loop.scalars import TRUE, Checked, Load
+from fx_fuser.ir.loop.scalars import TRUE, Checked, Load, Lookup
+from fx_fuser.plan.access import strides_of
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
+from fx_fuser.target import LINE_BYTES
 
 # On an H200, 128 threads are 2-3% faster than 256, provided that a block moves 8 KB: blocks start 1.25 ns apart.
 _THREADS = 128
 _MOVED_BYTES = 64  # for each thread
 _LOADED_BYTES = 16  # for each thread: what hides the latency at full occupancy
 _LONG_ROW = 256
+_REVISITS = 4  # lookups of each row of a table, from which it pays to keep the table in L2
+_STRIP_SHARE = 0.6  # of L2
+_ROWS_IN_FLIGHT = 4
 _BROADCAST_RATIO = 2.5  # sharing broadcast operands pays once a thread loads this many times its own bytes of them
 
 
@@ -29,6 +34,7 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     )
     fills_gpu = problem.may_reach(problem.order, 2 * problem.target.resident_threads * inner.vector)
     if fills_gpu and inner.peel is None:
+        yield from _in_strips(problem, next(iter(sizes)))
         yield from _sharing_broadcasts(problem, inner.vector, list(sizes))
     outer = problem.apart_from(inner.axes)
     for unroll in dict.fromkeys((min(8, wanted) if fills_gpu else 1, 1, 2, 4)):
@@ -56,6 +62,33 @@ def _inner_tiling(problem: Problem) -> Tiling:
         if rows.vector > flat.vector or (rows.vector == flat.vector and rows.peel is not None):
             return rows
     return flat
+
+
+def _in_strips(problem: Problem, threads: int) -> Iterator[Schedule]:
+    """Schedules that take all the rows for one strip of columns, and then for the next.
+
+    That is for tables whose rows are looked up again and again, as a graph's nodes are by its edges. The tables are
+    too large for L2, but a strip of them is not.
+    """
+    *rows, column = problem.order
+    facts, width = problem.facts, problem.facts.hint(extent([column]))
+    lookups = (x for x in problem.major if any(isinstance(symbol, Lookup) for symbol in ix.symbols(x.index)))
+    tables = {
+        x.buffer: x
+        for x in lookups
+        if strides_of(x, facts).get(column) == 1
+        and facts.hint(extent(address_axes(x))) >= _REVISITS * facts.hint(x.buffer.span)
+    }
+    table_bytes = sum(facts.hint(buffer.span) * buffer.dtype.itemsize for buffer in tables)
+    if not rows or table_bytes <= problem.target.l2_bytes:
+        return
+    narrowest = LINE_BYTES // min(buffer.dtype.itemsize for buffer in tables)
+    fitting = width * int(problem.target.l2_bytes * _STRIP_SHARE) // table_bytes
+    cols = problem.vectorized([column])
+    if fitting >= narrowest:
+        across = min(threads, power_of_two_at_most(fitting) // cols.vector)
+        down = Tiling(tuple(rows), threads=threads // across, unroll=_ROWS_IN_FLIGHT)
+        yield Schedule("pointwise", (down, replace(cols, threads=across)), strips=True)
 
 
 def _sharing_broadcasts(problem: Problem, elements: int, sizes: list[int]) -> Iterator[Schedule]:
