@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from heapq import nlargest
 
 import torch
 
@@ -17,9 +18,11 @@ from fx_fuser.runtime.arguments import tensor_inputs
 from fx_fuser.runtime.executable import Executable
 from fx_fuser.runtime.guards import admits
 from fx_fuser.schedule.together import Chooser
-from fx_fuser.target import Target
+from fx_fuser.target import VECTOR_BYTES, Target
 
-_SPECIALIZED = 3  # after this many variants, the next serves all sizes
+_FEW_VARIANTS = 3  # after this many, the next for a small call serves all small calls
+_MOST_VARIANTS = 12  # after this many, the next serves all calls
+_SMALL_BYTES = 4 << 20  # a call that moves no more is bound by its launch, however general its kernel
 _MULTIPLES = (8, 4)  # of a width or stride, worth a variant because they keep the vectors
 _MANY_SIZES = 64  # planning a concat is quadratic in its symbols, so more than these start as constants, like widths
 _ROUND_WIDTH = 64  # a multiple of this is likely a model's own, and no sequence length
@@ -76,18 +79,44 @@ def compile_variant(
 
     deterministic = torch.are_deterministic_algorithms_enabled()
     if not deterministic:
-        general = for_all_sizes or len(earlier) >= _SPECIALIZED
+        is_last, moved = for_all_sizes or len(earlier) >= _MOST_VARIANTS, _moved_bytes(fusion, sizes)
+        general = is_last or (len(earlier) >= _FEW_VARIANTS and ix.evaluate(moved, sizes) <= _SMALL_BYTES)
         forms = _forms_after(earlier, fusion, sizes, general)
         if for_all_sizes:
             forms = {symbol: _varying(symbol, value) for symbol, value in sizes.items()}
+        within = [] if is_last else _unless_slow(fusion, forms, ix.substitute(moved, forms), general)
         loose = misaligned.union(*(variant.misaligned for variant in earlier)) if misaligned else misaligned
-        return narrowed_to(forms, own_sizes(forms, sizes), loose, general)
+        return narrowed_to(forms, own_sizes(forms, sizes), loose, general, within)
 
     if bucket := _bucket(fusion, sizes):
         forms, tops, within = bucket
         if (variant := narrowed_to(forms, tops, misaligned, False, within)).serves(sizes, misaligned):
             return variant
     return narrowed_to(sizes, {}, misaligned, general=False)
+
+
+def _moved_bytes(fusion: Fusion, sizes: Mapping[Symbol, int]) -> Index:
+    """The bytes of the few tensors that are the largest at these sizes."""
+    tensors = (*tensor_inputs(fusion), *(output.value for output in fusion.outputs))
+    each = [ix.product(node.shape) * node.dtype.itemsize for node in tensors]
+    return sum(nlargest(4, each, key=lambda count: ix.evaluate(count, sizes)))
+
+
+def _unless_slow(fusion: Fusion, forms: Forms, moved: Index, general: bool) -> list[Index]:
+    """Conditions that leave a large call to a later variant, if that one would be faster.
+
+    A general variant leaves them all. One for odd widths leaves those whose widths allow longer vectors.
+    """
+    if general:
+        conditions = [_SMALL_BYTES - moved]
+    else:
+        longest = VECTOR_BYTES // min((node.dtype.itemsize for node in tensor_inputs(fusion)), default=VECTOR_BYTES)
+        useful = [multiple for multiple in _MULTIPLES if multiple <= longest]
+        varying = _widths(fusion) | _stride_symbols(fusion)
+        widths = [form for symbol, form in forms.items() if symbol in varying and not isinstance(form, int)]
+        better = ((width, [m for m in useful if not ix.divides(m, width)]) for width in widths)
+        conditions = [_SMALL_BYTES - moved + width % min(missed) * moved for width, missed in better if missed]
+    return [condition for condition in conditions if not ix.at_most(0, condition)]
 
 
 def _bucket(fusion: Fusion, sizes: Mapping[Symbol, int]) -> tuple[Forms, dict[Symbol, int], list[Index]] | None:

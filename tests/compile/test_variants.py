@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fx_fuser.compile.segment import CompiledSegment
+from fx_fuser.options import Options
 from tests.support.watching import Watch
 
 
@@ -88,3 +90,31 @@ def test_with_deterministic_algorithms_a_growing_width_shares_variants(device):
     finally:
         torch.use_deterministic_algorithms(False)
     assert [variant.seen[max(variant.seen, key=str)] for variant in watch.segments[0].variants] == [100, 128]
+
+
+def test_large_calls_never_settle_on_a_kernel_that_small_or_odd_ones_left(device):
+    watch = Watch()
+    watch.compile(lambda x: F.layer_norm(x, x.shape[-1:]), dynamic=True)(torch.randn(5, 24, device=device))
+    fusion = watch.segments[0].fusion
+    segment = CompiledSegment(fusion, torch.device("cpu"), Options())
+
+    def schedule_for(*shape):
+        sizes = {
+            symbol: size
+            for extent, size in zip(fusion.outputs[0].value.shape, shape, strict=True)
+            for symbol in extent.symbols
+        }
+        if not segment.variant_for(sizes):
+            segment.variants.append(segment.compile(sizes))
+        assert segment.variant_for(sizes)
+        return segment.variant_for(sizes).program.launches[0].bodies[0].schedule
+
+    small = [schedule_for(9, width) for width in (24, 41, 301, 1501, 5001, 20001, 7, 1024)]
+    assert len(segment.variants) == 4 and small[3].scheduler == "reduction"
+    large = [schedule_for(30_000, width) for width in (1001, 1000, 768, 4096)]
+    assert {schedule.scheduler for schedule in large} == {"normalization"}
+    assert [schedule.tilings[-1].vector for schedule in large[1:]] == [4, 4, 4]
+    for rows in (40, 900, 30_000):
+        for width in (2**power + extra for power in range(3, 20) for extra in (0, 1, 4)):
+            schedule_for(rows, width)
+    assert len(segment.variants) <= 15
