@@ -1,8 +1,9 @@
 """Timing a report's kernels on the GPU, each in its place in the call and with the L2 that it finds there."""
 
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -24,14 +25,26 @@ def timed(invocation: Invocation, kernels: Sequence[KernelLaunch]) -> tuple[Grap
         raise FuserError("profile() has nothing to time: the call launched no generated kernel")
     with recording(invocation) as run:
         run()
+        return timed_calls(run)
+
+
+def timed_calls(run: Callable[[], tuple[GraphRun, ...]]) -> tuple[GraphRun, ...]:
+    """What a recording's warm `run` gives, with a time for each kernel."""
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        calls = [run() for _ in range(_CALLS)]
         torch.cuda.synchronize()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-            calls = [run() for _ in range(_CALLS)]
-            torch.cuda.synchronize()
-    events = [event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.start)
-    durations = [(event.name, event.time_range.elapsed_us()) for event in events]
-    return with_times(calls, durations, _copy_bytes_per_microsecond())
+    events = (event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    spans = [(event.time_range.start, event.time_range.end, event.name) for event in events]
+    return with_times(calls, durations_of(spans), _copy_bytes_per_microsecond())
+
+
+def durations_of(spans: Iterable[tuple[float, float, str]]) -> Iterator[tuple[str, float]]:
+    """Each kernel's time, from its start, its end and its name. One that starts early is not charged for its wait."""
+    busy_until = -math.inf
+    for start, end, name in sorted(spans):
+        yield name, end - (max(start, busy_until) if end > busy_until else start)
+        busy_until = max(busy_until, end)
 
 
 def with_times(

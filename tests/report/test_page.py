@@ -10,7 +10,7 @@ from fx_fuser.report import Fallback, GraphRun, KernelLaunch, LibraryCall
 from fx_fuser.report.page import page
 from fx_fuser.report.steps import SourceLine
 from fx_fuser.report.table import table
-from fx_fuser.report.timing import with_times
+from fx_fuser.report.timing import durations_of, with_times
 
 HOSTILE = "*/ \"'><script>alert(1)</script>\nraise SystemExit #\\\n#error \x1b[2J"
 
@@ -107,3 +107,8 @@ def test_profile_times_each_kernel_on_a_gpu_and_says_so_elsewhere(device):
     else:
         with pytest.raises(FuserError, match="times kernels on a GPU"):
             report.profile()
+
+
+def test_a_kernel_is_not_charged_for_waiting_for_its_predecessor():
+    spans = [(8, 15, "early"), (0, 10, "first"), (20, 30, "late"), (22, 24, "on another stream")]
+    assert dict(durations_of(spans)) == {"first": 10, "early": 5, "late": 10, "on another stream": 2}
