@@ -33,7 +33,10 @@ class Grid:
         """Give the digits that never change their values, and start the walks that need no others."""
         walks = self._walks
         self._builder.let("int", "thread", Code("thread_index()"))
-        if not self.lap:
+        if self._schedule.backwards and self._schedule.has_patches:  # within a patch the order stays
+            self._builder.let(self._index.type, "tile", self._index(self._schedule.tiles - 1 - self._block))
+            self._take_apart_tile("tile")
+        elif not self.lap:
             self._take_apart_tile("block")
         digits = [*(w.warp for w in walks), *(w.thread for w in walks)]
         self._take_apart("thread", digits, [*(w.tiling.warps for w in walks), *(w.tiling.threads for w in walks)])

@@ -77,6 +77,9 @@ class Loads:
         if run.buffer.role == "shared":
             array, index = self._values.place(run, tile)
             return code("read_shared<{}>({}, {})", widths, array, joined(", ", [index, *mask]))
+        if patch := self._values.patched.get(run):
+            guards = [joined(" && ", [*mask, *patch.guards])] if mask or patch.guards else []
+            return code("read_patch<{}>({})", widths, joined(", ", [self._values.address(run, tile), *guards]))
         return code("load<{}>({})", widths, joined(", ", [self._values.address(run, tile), *mask]))
 
     def copy(self, run: Run, tile: Tile, destination: Code) -> None:
@@ -89,10 +92,8 @@ class Loads:
         with layout.each():
             for run, packs in zip(runs, fragments, strict=True):
                 value = code("load_shared({})", self.staged[run]) if run in self.staged else self.load(run, tile)
-                if run.buffer.role == "shared":
-                    self._builder.add(
-                        Collect(self._values.parameters.name(run.buffer), "block", _filling(packs, value))
-                    )
+                if array := self._values.shared_array(run):
+                    self._builder.add(Collect(array, "block", _filling(packs, value)))
                 else:
                     self.fill(packs, value)
 

@@ -25,6 +25,7 @@ from fx_fuser.codegen.indices import index_type
 from fx_fuser.codegen.loads import Loads
 from fx_fuser.codegen.overlap import Overlap
 from fx_fuser.codegen.parameters import Parameter, Parameters
+from fx_fuser.codegen.patches import Patches
 from fx_fuser.codegen.prefetch import RegisterPrefetch, Ring, Viewpoint
 from fx_fuser.codegen.printer import format_statements
 from fx_fuser.codegen.rows import RowKeeper
@@ -38,6 +39,7 @@ from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.loop.nest import Nest
 from fx_fuser.ir.loop.part import Part
 from fx_fuser.ir.loop.scalars import Load
+from fx_fuser.schedule.patches import holds_whole_row
 from fx_fuser.schedule.residence import residences
 from fx_fuser.schedule.resources import buffer_bytes
 from fx_fuser.schedule.rewrites import suited
@@ -90,9 +92,12 @@ class _Lowering:
         self.tile = Tile(nest.part, cursors)
         self.residences = residences(nest, schedule, self.tile)
         streams = not {Residence.RING, Residence.NEXT_STEP}.isdisjoint(self.residences.values())
-        self.walks = [Walk(c, values.index, schedule.backwards, streams and c is cursors[-1]) for c in cursors]
+        backwards = schedule.backwards and not schedule.has_patches
+        adjoining = [c for c in cursors if schedule.has_patches and holds_whole_row(nest, c.tiling)]
+        self.walks = [Walk(c, values.index, backwards, streams and c is cursors[-1], c in adjoining) for c in cursors]
         self.frame = Frame(nest, schedule, self.tile, self.walks, values, self.loads)
         self.grid = Grid(schedule, self.walks, values.index, nest.row_axes)
+        self.patches = Patches(self.frame)
         self.collective = collective_for(self.frame)
         self.keeper = RowKeeper(nest, schedule, self.tile, self.walks, self.loads, values)
         ahead = self.grid.at_turn
@@ -110,7 +115,7 @@ class _Lowering:
             self._prologue(suited(first, schedule), schedule)
         with self.grid.tiles():
             self.collective.begin_rows()
-            with self._rows():
+            with self._rows(), self.patches.around(passes=True):
                 self._row()
             self.collective.end_rows(self.grid.lap)
 
@@ -183,4 +188,5 @@ class _Lowering:
             if inner.lockstep:
                 self.ring.advance(self.grid.turn)
                 self.next_step.advance(self.grid.turn)
-            self.collective.step(number, self.tile, self.walks, [self.keeper, writer(self.tile, self.walks)])
+            with self.patches.around(passes=False):
+                self.collective.step(number, self.tile, self.walks, [self.keeper, writer(self.tile, self.walks)])

@@ -99,12 +99,12 @@ class Collect:
 
     array: str
     reach: Reach
-    statement: Assign | Declare
+    statement: Assign | Declare | Call
 
 
 @dataclass(frozen=True, slots=True)
 class Barrier:
-    """No thread of the block, or of the cluster, goes on until all have come here. Only a pass makes these."""
+    """No thread of the block, or of the cluster, goes on until all have come here. A pass places most of them."""
 
     reach: Reach
     why: str = ""

@@ -57,8 +57,8 @@ class Writer(Sink):
         with self._builder.inside(If(joined(" && ", self._guards))) if self._guards else nullcontext():
             for run, stores in self._members.items():
                 with self._layouts[run].each():
-                    call, name = Call(self._store(run, stores)), self._values.parameters.name(run.buffer)
-                    self._builder.add(Publish(name, call) if run.buffer.role == "shared" else call)
+                    call, array = Call(self._store(run, stores)), self._values.shared_array(run)
+                    self._builder.add(Publish(array, call) if array else call)
 
     def _store(self, run: Run, stores: Sequence[Store]) -> Code:
         address, array, dtype = self._values.address(run, self._tile), self._arrays.get(run), run.buffer.dtype
@@ -67,14 +67,15 @@ class Writer(Sink):
             value = code("{}[0]", array) if array else self._values.of(self._written(stores[0]), self._tile)
             if reducer := stores[0].combine:
                 return code("{}({}, {})", _ATOMICS[str(reducer.combine)], address, value)
-            if not array and not is_rounded and run.buffer.role != "shared":
+            if not array and not is_rounded and not self._values.shared_array(run):
                 return code("store_one({}, {})", address, value)
             array = array or code("{{{}}}", value)
         assert array is not None
         packed = code("{}<{}>({})", "repack" if is_rounded else "pack", C_NAMES[dtype], array)
         if run.buffer.role == "shared":
             return code("write_shared<{}>({}, {}, {})", run.width, *self._values.place(run, self._tile), packed)
-        return code("{}<{}>({}, {})", "atomic_add" if stores[0].combine else "store", run.width, address, packed)
+        function = "atomic_add" if stores[0].combine else "write_patch" if run in self._values.patched else "store"
+        return code("{}<{}>({}, {})", function, run.width, address, packed)
 
     def _written(self, store: Store) -> Scalar:
         """The value to gather for a store."""

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 import torch
 
@@ -14,6 +14,7 @@ from fx_fuser.codegen.narrow import bf16_arithmetic, is_exact, needed_by
 from fx_fuser.codegen.parameters import Parameters, register_type
 from fx_fuser.codegen.statements import Call, Code, Declare, code, joined
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, is_narrow_float
+from fx_fuser.ir.index import Index
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.scalars import Scalar
 from fx_fuser.ir.traversal import postorder
@@ -48,6 +49,14 @@ def take_in(state: sc.Accumulate, entry: Code, term: Sequence[Code]) -> Code:
     return code("{}.add({})" if is_element else "{}.merge({{{}}})", entry, joined(", ", term))
 
 
+class InPatch(NamedTuple):
+    """Where a run lies in a patch, for the threads in which all the `guards` hold."""
+
+    array: str
+    start: Index
+    guards: tuple[Code, ...]
+
+
 class Values:
     """Writes the code for scalars, each once, in the outermost loop that can hold it.
 
@@ -58,6 +67,7 @@ class Values:
     def __init__(self, builder: Builder, parameters: Parameters, index_type: str) -> None:
         self.builder, self.parameters = builder, parameters
         self.packs = Scoped[Run, Fragment](builder)
+        self.patched: dict[Run, InPatch] = {}
         self._known = Scoped[Scalar, Code](builder)
         self._provided = Scoped[Scalar, Code](builder)
         self._held = Scoped[tuple[Tile, Scalar], Code](builder)
@@ -99,7 +109,15 @@ class Values:
         """A run's array, and the index of its first element."""
         for operand in run.operands:
             self.of(operand, tile)
+        if patch := self.patched.get(run):
+            return patch.array, self.index(patch.start)
         return self.parameters.name(run.buffer), self.index(run.start)
+
+    def shared_array(self, run: Run) -> str | None:
+        """The array in shared memory that a run lies in, if any."""
+        if patch := self.patched.get(run):
+            return patch.array
+        return self.parameters.name(run.buffer) if run.buffer.role == "shared" else None
 
     def state_type(self, state: sc.Accumulate | sc.Prefix) -> str:
         narrow = isinstance(state, sc.Accumulate) and state.reducer.finds_position and not state.merges

@@ -27,6 +27,7 @@ class Walk:
     index: IndexPrinter
     backwards: bool
     lockstep: bool = False  # every block takes `step_count` steps, though the last may find nothing to do
+    adjoining: bool = False  # a block's steps follow one another, and do not take turns with the other blocks'
 
     @property
     def tiling(self) -> Tiling:
@@ -60,6 +61,11 @@ class Walk:
     @cached_property
     def element(self) -> Index:
         return self.cursor.element.expr if self.cursor.element else 0
+
+    @property
+    def in_tile(self) -> Index:
+        """The thread's vector, counted from the block's first in this step."""
+        return (self.warp * self.tiling.unroll + self.copy) * self.tiling.threads + self.thread
 
     @cached_property
     def opened(self) -> Symbol:
@@ -120,8 +126,9 @@ class Walk:
         if not self.tiling.loops:
             yield
             return
-        left = self.step_count - 1 - self.step if self.lockstep else self.count - 1 - self._first(self.step)
-        loop = For(self.index.type, str(self.step), _ZERO, self.index.nonnegative(left), unrolled=False)
+        left = self.step_count - 1 - self.step if self.lockstep else self.count - 1 - self.first(self.step)
+        tests = [Code(f"{self.step} < {self.tiling.steps}")] * self.adjoining + [self.index.nonnegative(left)]
+        loop = For(self.index.type, str(self.step), _ZERO, joined(" && ", tests), unrolled=False)
         with self.index.builder.inside(loop):
             self.open()
             yield
@@ -150,8 +157,10 @@ class Walk:
             index.builder.let(index.type, self.edge.slot, place)
             yield
 
-    def _first(self, step: Index) -> Index:
+    def first(self, step: Index) -> Index:
         """The block's first vector in a step."""
+        if self.adjoining and self.tiling.steps:
+            return (self.block * self.tiling.steps + step) * self.tiling.tile
         return (step * self.tiling.block_count + self.block) * self.tiling.tile
 
     def _counter(self, role: str, count: Index) -> Index:
@@ -166,7 +175,7 @@ class Walk:
     def _bind_slot(self, step: Index, clamp: bool = False) -> None:
         index, tiling = self.index, self.tiling
         index.builder.bind(self.cursor.slot)
-        place = self._first(step) + (self.warp * tiling.unroll + self.copy) * tiling.threads + self.thread
+        place = self.first(step) + self.in_tile
         last = self.count - 1
         slot = index(last - place if self.backwards else place)
         if self.live or clamp:

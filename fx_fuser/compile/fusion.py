@@ -45,7 +45,7 @@ def compile_fusion(
     overlap: Overlap = Overlap(),  # noqa: B008
 ) -> Program:
     """Plan, schedule and lower a fusion. The result is right for all sizes that meet the conditions left in `facts`."""
-    planned = plan(fusion, facts, lambda part: objection(Problem(part, target, facts.scratch())), misaligned)
+    planned = plan(fusion, facts, lambda x, *halves: objection(Problem(x, target, facts.scratch()), halves), misaligned)
     waves = planned.waves
     temporaries = [buffer.number for wave in waves for part in wave for buffer in part.writes if buffer.role == "tmp"]
     numbers = count(max(temporaries, default=-1) + 1)

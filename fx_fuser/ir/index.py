@@ -232,7 +232,10 @@ def stride_of(x: Index, symbol: Symbol) -> Index | None:
 
 
 def substitute(x: Index, values: Mapping[Symbol, Index]) -> Index:
-    """`x` with these values for its symbols, simplified: `i // 4` at `i = 4 * a + b` is `a` where b < 4."""
+    """`x` with these values for its symbols, simplified: `i // 4` at `i = 4 * a + b` is `a` where b < 4.
+
+    A whole quotient or remainder can be given a value too, along with its symbols.
+    """
     if isinstance(x, int) or x.symbols.isdisjoint(values):
         return x
     replaced = {atom: _substitute_atom(atom, values) for atom in x.atoms}
@@ -354,8 +357,8 @@ def _apply(op: str, left: Index, right: Index) -> Index:
     return _divmod(left, right)[op == "%"]
 
 
-def _substitute_atom(atom: Atom, values: Mapping[Symbol, Index]) -> Index:
-    if isinstance(atom, Symbol):
+def _substitute_atom(atom: Atom, values: Mapping[Any, Index]) -> Index:
+    if isinstance(atom, Symbol) or atom in values:
         return values.get(atom, atom.expr)
     if atom.expr.symbols.isdisjoint(values):
         return atom.expr

@@ -19,6 +19,7 @@ from fx_fuser.plan.merge import Objection, merge
 from fx_fuser.plan.rewrites.epilogues import absorb_matmuls
 from fx_fuser.plan.rewrites.one_hot import sum_one_hot
 from fx_fuser.plan.rewrites.prologues import with_prologues
+from fx_fuser.plan.rewrites.rotations import with_rolls_in_stores
 from fx_fuser.plan.rewrites.scatter_chains import share_buffers
 from fx_fuser.plan.rewrites.unrolling import refine, unroll_repeats, with_whole_words, without_equal_pieces
 from fx_fuser.plan.seed import Seed
@@ -72,7 +73,8 @@ def _prepared(part: Part, axes: Axes, facts: Facts) -> Part:
     if has_matmul(part):  # the codes that share a byte become terms of one sum
         part = without_equal_pieces(simplify(part, axes), axes)
         return with_whole_words(part, part.reduced[0], axes, facts) if part.reduced else part
-    return simplify(unroll_repeats(simplify(sum_one_hot(part), axes)), axes)
+    part = with_rolls_in_stores(simplify(sum_one_hot(part), axes), axes, facts)
+    return simplify(unroll_repeats(part), axes)
 
 
 def _space_library_calls(flow: Dataflow) -> None:

@@ -1,7 +1,8 @@
 """Merging parts, so that a value passes in registers and a tensor is read once."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from heapq import nlargest
+from typing import Protocol
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.loop.nest import Nest, Refusal, Scanning, levels_of, nest_of
@@ -16,7 +17,11 @@ _MAX_BUFFERS = 64
 _MAX_SIBLINGS = 8  # how many of a tensor's other readers are tried
 _TOO_LARGE = Refusal("the two would be too large for one kernel")
 
-Objection = Callable[[Part], Refusal | None]  # the schedulers' reason not to run a merged part, if they have one
+
+class Objection(Protocol):
+    """The schedulers' reason not to run a merged part, if they have one. `halves` would run in its place."""
+
+    def __call__(self, part: Part, /, *halves: Part) -> Refusal | None: ...
 
 
 def merge(flow: Dataflow, kept: Collection[Buffer], objection: Objection, axes: Axes) -> dict[Buffer, Refusal]:
@@ -45,7 +50,7 @@ def merge(flow: Dataflow, kept: Collection[Buffer], objection: Objection, axes: 
             return merged
         wanted = {b for b in merged.writes if b.role != "tmp" or b in kept or flow.readers[b] - {first, second}}
         merged = simplify(merged.keeping(store for store in merged.stores if store.buffer in wanted), axes)
-        return objection(merged) or merged
+        return objection(merged, flow.parts[first], flow.parts[second]) or merged
 
     def try_pair(first: int, second: int) -> bool:
         if second in flow.before[first]:

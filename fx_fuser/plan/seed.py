@@ -20,7 +20,7 @@ from fx_fuser.plan.access import memory_order
 from fx_fuser.plan.domain import Axes
 from fx_fuser.plan.inline import Home, Inliner, checked
 from fx_fuser.plan.sorting import Entries, Stages, sorting_part
-from fx_fuser.plan.storage import WIDE_CONCAT, first_stages, generated_side, reduced_count, stored_nodes
+from fx_fuser.plan.storage import WIDE_CONCAT, first_stages, generated_side, pads_rows, reduced_count, stored_nodes
 
 
 class Seed:
@@ -80,7 +80,8 @@ class Seed:
         """Add the parts that store a node, in `home` or else in a new temporary, and return where it lies."""
         if isinstance(node, nodes.Scatter):
             return self._scatter(node, home or self._temporary(node, self._scatter_strides[node]))
-        if isinstance(node, nodes.Concat) and len(node.operands) > WIDE_CONCAT:
+        is_result = home is not None and home.buffer.role == "out"
+        if isinstance(node, nodes.Concat) and (len(node.operands) > WIDE_CONCAT or (is_result and pads_rows(node))):
             return self._pieces(node, home or self._temporary(node, contiguous_strides(node.shape)))
         side = generated_side(node, self._facts) if isinstance(node, nodes.MatMul) else None
         if isinstance(node, nodes.MatMul) and side is None:

@@ -11,6 +11,7 @@ from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.tensor.build import MAX_REPETITION, repetition
 from fx_fuser.ir.tensor.matmul import FEW_ROWS, rows_side
 from fx_fuser.ir.tensor.nodes import (
+    Cast,
     Concat,
     Constant,
     Elementwise,
@@ -61,6 +62,7 @@ class _Use:
     copies: int = 1  # how often the code is written out
     repeats: float = 1  # how often each element is computed
     lookups: float = 1  # how often gathers fetch each element, on average. Unlike a broadcast, each goes to memory.
+    is_broadcast: bool = False  # the root's own consumers read each of its elements several times
 
 
 def reduced_count(node: Reduce | MatMul) -> ix.Index:
@@ -90,10 +92,26 @@ def stored_nodes(fusion: Fusion, facts: Facts) -> set[Node]:
         own = uses.pop(node)
         if node in stored or (not _is_free(node) and _worth_storing(node, own, cones[node], beside[node], facts)):
             stored.add(node)
-            own = {_Use(node)}
+            own = {_Use(node, is_broadcast=any(use.repeats > 1 for use in own))}
         for place, operand in enumerate(node.operands):
             uses[operand] |= {_through(node, place, use, routes, facts) for use in own}
     return stored
+
+
+def pads_rows(node: Concat) -> bool:
+    """Whether a concat only pads the whole result of a norm or a scan, which can then store it as a piece."""
+
+    def inlined(x: Node) -> tuple[Node, ...]:
+        return () if isinstance(x, Reduce | Scan) else x.operands
+
+    def is_constant(x: Node) -> bool:
+        return not any(isinstance(y, Input) for y in postorder([x], lambda y: y.operands))
+
+    match [piece for piece in node.operands if not is_constant(piece)]:
+        case [piece]:
+            rows = (x.operands[0] for x in postorder([piece], inlined) if isinstance(x, Reduce | Scan))
+            return any(ix.product(x.shape) == ix.product(piece.shape) for x in rows)
+    return False
 
 
 def first_stages(fusion: Fusion, facts: Facts) -> dict[Node, tuple[int, ...]]:
@@ -208,6 +226,10 @@ def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, beside: frozenset[N
     count, repeats = _count(node, facts), max(use.repeats for use in uses)
     if repeats > 1 and isinstance(node, Reduce | MatMul):
         return True
+    if isinstance(node, Reduce) and any(use.is_broadcast and _count(use.root, facts) == count for use in uses):
+        return True  # as a loop, it can share its rows with those consumers
+    if isinstance(node, Cast) and isinstance(node.operands[0], Scan):
+        return node.dtype.itemsize < node.operands[0].dtype.itemsize  # the scan then stores fewer bytes
     if repeats >= 4:
         finishes_reduction = any(isinstance(s, Reduce) and _count(s, facts) == count for s in cone.sources)
         if finishes_reduction or (cone.cost >= _COSTLY and cone.cost * count * repeats > _LAUNCH_INSTRUCTIONS):

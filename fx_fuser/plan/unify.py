@@ -18,7 +18,9 @@ def unify(first: Part, second: Part, axes: Axes) -> Part | Refusal:
     The one tried here pairs the axes that walk a shared buffer alike. If `first` writes `t[i]` over `i < 8` and
     `second` reads `t[a]` over `a < 8, b < 4`, then `i` is `a`, the domain is `(a, b)`, and the read becomes the value.
     """
-    pairing = _Pairing(first.axes, second.axes, axes)
+    pairing = _Pairing(
+        first.axes, second.axes, axes, may_flip=not (second.reductions or second.scanned or second.scatters)
+    )
     for a, b in _shared_accesses(first, second):
         pairing.match(a, b)
     feeds = not set(first.writes).isdisjoint(second.reads)
@@ -59,11 +61,11 @@ class _Pairing:
     `indices` gives each axis that is gone in terms of those that are `paired` or still `free`.
     """
 
-    def __init__(self, first: Sequence[Symbol], second: Sequence[Symbol], axes: Axes) -> None:
+    def __init__(self, first: Sequence[Symbol], second: Sequence[Symbol], axes: Axes, may_flip: bool) -> None:
         self.free = (list(first), list(second))
         self.paired: list[Symbol] = []
         self.indices: dict[Symbol, Index] = {}
-        self._axes = axes
+        self._axes, self._may_flip = axes, may_flip
 
     def match(self, first: Index, second: Index) -> None:
         """Pair the free axes that have equal strides in two addresses, one from each part."""
@@ -76,6 +78,10 @@ class _Pairing:
         by_stride = {ix.stride_of(first, axis): axis for axis in self.free[0]}
         for b in self.free[1]:
             stride = ix.stride_of(second, b)
+            mirror = by_stride.get(-stride) if self._may_flip and stride and stride not in by_stride else None
+            if stride and mirror and mirror.stop == b.stop:
+                self._replace(b, extent([b]) - 1 - b.expr)  # it reads a flipped tensor, and so walks the other way
+                stride = -stride
             if stride and (a := by_stride.get(stride)):
                 m, n = extent([a]), extent([b])
                 if m % n == 0 or n % m == 0:
@@ -90,5 +96,7 @@ class _Pairing:
         """Make `shared` the inner factor of `axis`, and leave the rest of it free."""
         rest, (outer,) = self._axes.over([extent([axis]) // extent([shared])])
         free[free.index(axis) : free.index(axis) + 1] = rest
-        step = {axis: outer * extent([shared]) + shared.expr}
-        self.indices = {**{old: ix.substitute(index, step) for old, index in self.indices.items()}, **step}
+        self._replace(axis, outer * extent([shared]) + shared.expr)
+
+    def _replace(self, axis: Symbol, index: Index) -> None:
+        self.indices = {axis: index} | {old: ix.substitute(x, {axis: index}) for old, x in self.indices.items()}

@@ -4,10 +4,17 @@ A scheduler is a function that yields schedules for a problem, its best guess fi
 yields nothing. For one of its own kind that it cannot run well, it yields a `Refusal`, which `explain` shows.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import islice
 
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.loop.nest import Nest, Refusal
+from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.loop.scalars import Store
+from fx_fuser.schedule.cost import Estimator, floor_microseconds
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.resources import shared_bytes
 from fx_fuser.schedule.rewrites import suited, with_online_softmax
@@ -23,6 +30,12 @@ from fx_fuser.schedule.schedulers import (
     sort,
     transpose,
 )
+from fx_fuser.schedule.search import Found, can_search, search
+from fx_fuser.target import Target
+
+_LARGE = 8  # a part that moves less than this fraction of L2 takes about the time of a launch, whatever its schedule
+_CLEARLY = 0.85  # of the rules' time. They were fitted on a GPU, and the estimate errs by about the rest.
+_RIVALS = 4
 
 Scheduler = Callable[[Problem], Iterator[Schedule | Refusal]]
 
@@ -50,7 +63,45 @@ def default_schedule(problem: Problem) -> Schedule:
 
 
 def answers(problem: Problem) -> Iterator[Schedule | Refusal]:
-    """All that the schedulers say about a problem, in their order."""
+    """All that the schedulers say about a problem, in their order, after what a search has found to be quicker."""
+    yield from (found.schedule for found in _ranked(problem) if found.schedule.scheduler == "search")
+    yield from _by_rule(problem)
+
+
+def least_microseconds(problem: Problem) -> float | None:
+    """The estimated time of the default schedule, or None if the part is left to the schedulers' rules."""
+    return next((found.microseconds for found in _ranked(problem)), None)
+
+
+def _ranked(problem: Problem) -> Sequence[Found]:
+    """The rules' schedule with its time, after any that are clearly quicker. Merging asks first, so it is cached."""
+    if not problem.part.axes or problem.moved_bytes < problem.target.l2_bytes // _LARGE or not can_search(problem):
+        return ()
+    part, facts = problem.part, problem.facts
+    return _ranked_once(part.axes, part.stores, problem.target, tuple(facts.hints.items()), facts.general)
+
+
+@lru_cache(maxsize=256)
+def _ranked_once(
+    axes: tuple[Symbol, ...],
+    stores: tuple[Store, ...],
+    target: Target,
+    hints: tuple[tuple[Symbol, int], ...],
+    general: bool,
+) -> Sequence[Found]:
+    problem = Problem(Part(axes, stores), target, Facts(dict(hints), general))
+    estimator, shortest = Estimator(problem.part, target, problem.facts), in_fewest_passes(problem)
+    ruled = islice((answer for answer in _by_rule(problem) if isinstance(answer, Schedule)), 1)
+    usual = [Found(estimator.microseconds(schedule), schedule) for schedule in ruled]
+    if usual and estimator.is_streamlined(usual[0].schedule):
+        return ()
+    to_beat = _CLEARLY * usual[0].microseconds if usual else float("inf")
+    if to_beat <= floor_microseconds(problem.part, target, problem.facts) or not can_search(shortest):
+        return usual
+    return [*(found for found in search(shortest, estimator, _RIVALS) if found.microseconds < to_beat), *usual]
+
+
+def _by_rule(problem: Problem) -> Iterator[Schedule | Refusal]:
     shortest = in_fewest_passes(problem)
     if isinstance(shortest.outcome, Refusal):
         yield shortest.outcome

@@ -1,16 +1,22 @@
 """The schedulers' say in merging. The plan asks it of each merged part, and `explain` shows its reasons."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from fx_fuser.ir.loop.matmul import has_matmul, roles_of
 from fx_fuser.ir.loop.nest import Refusal, Scanning, Sorting
-from fx_fuser.ir.loop.part import extent
-from fx_fuser.schedule import answers, fitted, in_fewest_passes, proposals
+from fx_fuser.ir.loop.part import Part, extent
+from fx_fuser.schedule import answers, fitted, in_fewest_passes, least_microseconds, proposals
+from fx_fuser.schedule.cost import bytes_of, floor_microseconds
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedulers import few_rows, reduction
 
+_SLOWER = Refusal("in one kernel they are estimated to take longer than in two")
+_CLEARLY = 0.9  # of the merged time: a cut also stands in the way of later merges
 _BLOCK_BYTES_PER_LAUNCH = 128 << 10  # what one block reads in about the time of a launch
 
 
-def objection(problem: Problem) -> Refusal | None:
+def objection(problem: Problem, halves: Sequence[Part] = ()) -> Refusal | None:
     """Why a merged part would run worse than its pieces, or None if it would not."""
     if isinstance(nest := problem.outcome, Refusal):
         return nest
@@ -19,6 +25,9 @@ def objection(problem: Problem) -> Refusal | None:
     if has_matmul(problem.part) and not _is_plain_sum(problem):
         best = fitted(problem, next(few_rows.propose(problem)))
         return best if isinstance(best, Refusal) else None
+    is_simple = len(nest.levels) == in_fewest_passes(problem).nest.passes == 1 and problem.stores_agree()
+    if halves and not is_simple and (time := least_microseconds(problem)) is not None:
+        return _SLOWER if _is_quicker_apart(problem, time, halves) else None
     if not problem.stores_agree():
         return Refusal("its result would be stored along another axis than its rows are read")
     if isinstance(nest.rows, Scanning | Sorting):
@@ -37,6 +46,18 @@ def objection(problem: Problem) -> Refusal | None:
     if blocks < problem.target.sm_count // 2 and block_bytes > _BLOCK_BYTES_PER_LAUNCH:
         return Refusal("a row that is walked twice cannot be split, and so few long rows would leave most SMs idle")
     return None
+
+
+def _is_quicker_apart(problem: Problem, together: float, halves: Sequence[Part]) -> bool:
+    """Whether two kernels beat this time. The second finds in L2 some of what both touch."""
+    target, (first, second) = problem.target, (bytes_of(half, problem.facts) for half in halves)
+    again = sum(size for (_, buffer), size in second.items() if any(buffer is other for _, other in first))
+    to_beat = _CLEARLY * together + min(again, target.rates.l2_share * target.l2_bytes) / target.rates.dram_bytes
+    floors = [floor_microseconds(half, target, problem.facts) for half in halves]
+    times = (
+        least_microseconds(replace(problem, part=half)) or floor for half, floor in zip(halves, floors, strict=True)
+    )
+    return sum(floors) < to_beat and sum(times) < to_beat
 
 
 def _is_plain_sum(problem: Problem) -> bool:

@@ -47,6 +47,8 @@ def _is_possible(residence: Residence, load: Load, nest: Nest, schedule: Schedul
     match residence:
         case Residence.REGISTERS:
             return True
+        case Residence.PATCH:
+            return False  # patches.py lays those out, for stores as well
         case Residence.STAGED:
             is_row = nest.part.covers(load) and load.depth == 0 and run.along is not None
             return is_plain and is_row and nest.passes > 1 and loops_along_rows(nest, schedule)

@@ -1,11 +1,13 @@
 """How much shared memory a schedule takes, known before it is lowered."""
 
+from collections.abc import Sequence
 from math import prod
 
 from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.ir.loop.nest import Nest, Sorting
 from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Prefix
 from fx_fuser.schedule import fragments
+from fx_fuser.schedule.patches import Patch, patches_of
 from fx_fuser.schedule.residence import residences
 from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Residence, Schedule, nest_under
@@ -14,7 +16,7 @@ from fx_fuser.schedule.tile import Run, Tile, cursors_of
 from fx_fuser.target import LINE_BYTES, VECTOR_BYTES
 
 
-def shared_bytes(nest: Nest, schedule: Schedule) -> int:
+def shared_bytes(nest: Nest, schedule: Schedule, patches: Sequence[Patch] | None = None) -> int:
     """A bound on the shared memory of one block: its teams' slots, and the operands that wait there."""
     sizes = [schedule.threads * state_bytes(prefix) for prefix in nest.part.find(Prefix)]
     for first, own in zip(nest.part.prologue, schedule.prologues, strict=False):
@@ -31,7 +33,8 @@ def shared_bytes(nest: Nest, schedule: Schedule) -> int:
         sets = 2 if schedule.persistent_blocks or any(tiling.loops for tiling in kept) else 1
         held = prod(tiling.unroll * tiling.vector for tiling in kept)
         sizes.append(sets * held * team_shape(schedule, state.over).slots * state_bytes(state))
-    if schedule.staged or schedule.residences:
+    sizes += [patch.bytes for patch in (patches_of(nest, schedule) if patches is None else patches)]
+    if schedule.staged or any(residence is not Residence.PATCH for _, residence in schedule.residences):
         tile = Tile(nest.part, cursors_of(schedule.tilings, schedule.names))
         steps = {Residence.STAGED: schedule.tilings[-1].steps or 1, Residence.RING: schedule.stages}
         for run, residence in residences(nest, schedule, tile).items():

@@ -79,6 +79,7 @@ class Residence(Enum):
     NEXT_ROW = "a row ahead"  # loaded into registers while the row before is worked on
     NEXT_STEP = "a step ahead"  # likewise, one step ahead along the row
     RING = "in a ring"  # copied to shared memory, `Schedule.stages` steps ahead along the row
+    PATCH = "in a patch"  # the block moves it through shared memory in the tensor's own order: see patches.py
 
 
 class Algorithm(Enum):
@@ -128,6 +129,10 @@ class Schedule:
         return ix.minimum(self.tiles, self.persistent_blocks) if self.persistent_blocks else self.tiles
 
     @property
+    def has_patches(self) -> bool:
+        return any(residence is Residence.PATCH for _, residence in self.residences)
+
+    @property
     def names(self) -> tuple[str, ...]:
         """What the generated code calls each tiling."""
         count = len(self.tilings)
@@ -144,6 +149,8 @@ class Schedule:
         flags += ["tensor cores"] * self.tensor_cores
         flags += [f"{self.persistent_blocks} persistent blocks"] if self.persistent_blocks else []
         flags += [f"a ring of {self.stages} steps"] if Residence.RING in dict(self.residences).values() else []
+        patched = sum(residence is Residence.PATCH for _, residence in self.residences)
+        flags += [f"{patched} in patches"] if patched else []
         lines = [f"  {name}: {tiling}" for name, tiling in zip(self.names, self.tilings, strict=True)]
         return "\n".join([", ".join([self.scheduler, *flags]), *lines])
 

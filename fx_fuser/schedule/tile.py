@@ -88,7 +88,7 @@ class Tile:
             return _union(c.symbols for c in self.cursors if not c.tiling.within(scalar.over)) | {IN_TILE}
         needs = _union(self.needs[operand] for operand in scalar.operands)
         if isinstance(scalar, Prefix):
-            return needs | _counters(positions[scalar.axis])
+            return needs | _union(cursor.symbols for cursor in self.cursors)
         if not isinstance(scalar, Indexed):
             return needs
         index = ix.substitute(scalar.index, positions)

@@ -13,6 +13,7 @@ from fx_fuser.ir.loop.matmul import roles_of
 from fx_fuser.ir.loop.nest import Nest, Reducing, Refusal, Scanning, Sorting, nest_of
 from fx_fuser.ir.loop.part import Part
 from fx_fuser.schedule.fragments import LANES_ALONG_K, LANES_ALONG_N
+from fx_fuser.schedule.patches import holds_whole_row
 from fx_fuser.schedule.residence import loops_along_rows, rows_tiling
 from fx_fuser.schedule.resources import shared_bytes
 from fx_fuser.schedule.rewrites import suited
@@ -44,6 +45,8 @@ def validate(part: Part, schedule: Schedule, target: Target, facts: Facts | None
         _check_tensor_cores(nest, schedule)
     _check_peeling(nest, schedule)
     _check_residences(nest, schedule)
+    if schedule.has_patches:
+        _check_patches(nest, schedule)
     match nest.rows:
         case None:
             pass
@@ -200,16 +203,26 @@ def _check_residences(nest: Nest, schedule: Schedule) -> None:
         )
 
 
+def _check_patches(nest: Nest, schedule: Schedule) -> None:
+    """A patch is a box of the domain, which the whole block copies at once."""
+    is_plain = not (schedule.tensor_cores or schedule.persistent_blocks or nest.part.prologue or nest.part.sorts)
+    _require(is_plain, "patches cannot go with tensor cores, persistent blocks, a prologue or a sort")
+    _require(all(tiling.peel is None for tiling in schedule.tilings), "with patches no tiling is peeled")
+    _require(
+        all(tiling.steps for tiling in schedule.tilings if holds_whole_row(nest, tiling)),
+        "to wait in a patch for several passes, a row must have a fixed number of steps",
+    )
+    _require(
+        not schedule.staged and all(x in (Residence.PATCH, Residence.REGISTERS) for _, x in schedule.residences),
+        "beside patches, no operand is staged or loaded a step ahead",
+    )
+
+
 def _check_scan(axis: Symbol, schedule: Schedule) -> None:
-    """A thread has one carry, and the elements must reach it in order."""
+    """A thread has one carry for each of its rows, and the elements must reach it in order."""
     (along,) = (tiling for tiling in schedule.tilings if axis in tiling.axes)
     _require(along.axes == (axis,), "the scanned axis needs a tiling of its own")
     _require(along.block_count == 1, "the scanned axis cannot be split among blocks")
-    _require(along.vector == 1 or along.threads == 1, "the scanned axis can have vectors or threads, but not both")
-    _require(
-        all(tiling.unroll == tiling.vector == 1 for tiling in schedule.tilings if tiling is not along),
-        "a thread scans one row at a time, so the other tilings can have no unrolling and no vectors",
-    )
     _require(along.warps == 1, "the scanned axis cannot count warps")
     _require(not schedule.backwards, "a scan cannot walk backwards")
 

@@ -112,12 +112,15 @@ def _draw(problem, rng):
         tilings[-1] = _covering(problem, rng, replace(last, vector=rng.choice((2, 4, 8)), peel=start))
     flags = {field.name: rng.random() < 0.3 for field in fields(Schedule) if field.type is bool}
     placed = rng.sample(part.reads, rng.randint(0, len(part.reads))) if rng.random() < 0.5 else ()
+    residences = tuple((buffer, rng.choice([*Residence, Residence.RING])) for buffer in placed)
+    if rng.random() < 0.3:
+        residences = tuple((x, Residence.PATCH) for x in dict.fromkeys(part.reads + part.writes) if rng.random() < 0.8)
     return Schedule(
         "random",
         tuple(tilings),
         **flags,
         algorithm=rng.choice(list(Algorithm)),
-        residences=tuple((buffer, rng.choice([*Residence, Residence.RING])) for buffer in placed),
+        residences=residences,
         stages=rng.randint(1, 4),
         persistent_blocks=rng.choice((None, None, None, 1, 3)),
     )

@@ -14,7 +14,7 @@ ROW_SUMS = part([i, j], store("tmp0", i, total(load("in0", 4 * i + j), j)))
 ADD_THEM_BACK = part([a, b], store("out0", 4 * a + b, add(load("in0", 4 * a + b), load("tmp0", a))))
 
 
-def merged(*parts, kept=(), objection=lambda part: None):
+def merged(*parts, kept=(), objection=lambda *parts: None):
     """The parts that are left, and the reason for the cut at each buffer."""
     flow = Dataflow(parts)
     cuts = merge(flow, [buffer(name) for name in kept], objection, Axes())
@@ -51,12 +51,12 @@ def test_readers_of_one_tensor_merge_only_if_they_read_the_same_elements(start, 
 
 
 def test_a_schedulers_objection_is_the_reason_for_the_cut():
-    parts, cuts = merged(ROW_SUMS, ADD_THEM_BACK, objection=lambda part: Refusal("too slow"))
+    parts, cuts = merged(ROW_SUMS, ADD_THEM_BACK, objection=lambda *parts: Refusal("too slow"))
     assert (parts, cuts) == ([ROW_SUMS, ADD_THEM_BACK], {"tmp0": "too slow"})
 
 
 CUTS = {
-    "at other indices": [COPY, part([a], store("out0", a, load("tmp0", 7 - a)))],
+    "at other indices": [COPY, part([a], store("out0", a, load("tmp0", 3 * a % 8)))],
     "a scatter can write anywhere": [COPY, part([b], store("tmp0", 2 * b, load("in1", b)), scatters=True)],
     "a scan shares its kernel only": [COPY, part([a], store("out0", a, running_total(load("tmp0", a), a)))],
     "computed again and again": [COPY, part([a, b], store("out0", 4 * a + b, load("tmp0", a)))],
@@ -64,7 +64,7 @@ CUTS = {
     "another kernel has to run between": [
         COPY,
         part([i], store("tmp1", i, running_total(load("tmp0", i), i))),
-        part([a], store("out0", a, add(load("tmp0", a), load("tmp1", 7 - a)))),
+        part([a], store("out0", a, add(load("tmp0", a), load("tmp1", 3 * a % 8)))),
     ],
 }
 

@@ -40,7 +40,7 @@ PROGRAMS = {
 def part_of(name, shape, facts=None):
     x = build.tensor_input(0, shape, contiguous_strides(shape), torch.float32)
     outputs = tuple(Output(y, contiguous_strides(y.shape)) for y in PROGRAMS[name](x))
-    [[part]] = plan(Fusion((x,), outputs), facts or Facts(), lambda part: None).waves
+    [[part]] = plan(Fusion((x,), outputs), facts or Facts(), lambda *parts: None).waves
     return part
 
 
@@ -92,8 +92,6 @@ PEELED = {**WHOLE, "vector": 8, "peel": 0}
         ("sort", {}, {"threads": 320}, {}, "a power of two"),
         ("sort", {"unroll": 2}, WHOLE, {}, "a thread sorts one row"),
         ("scan", {}, WARP, {}, "cannot be split among blocks"),
-        ("scan", {}, {**WHOLE, "vector": 4}, {}, "vectors or threads"),
-        ("scan", {"unroll": 2}, WHOLE, {}, "one row at a time"),
         ("scan", {}, WHOLE, {"backwards": True}, "cannot walk backwards"),
     ],
 )

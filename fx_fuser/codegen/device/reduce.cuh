@@ -184,11 +184,13 @@ struct Team {
     return state;
   }
 
-  // The state of `carry` and the elements of all members up to this one. `carry` takes in the whole team's.
-  template <class State, class T>
-  static FXF_DEVICE State scan(State& carry, T x, State* slots) {
+  // Replaces each element by the result of `carry`, all earlier members' elements, and this member's up to it.
+  // `carry` takes in the whole team's.
+  template <class State, class T, int N>
+  static FXF_DEVICE void scan(State& carry, T (&xs)[N], State* slots) {
     State own, before = carry;
-    own.add(x);
+#pragma unroll
+    for (int i = 0; i < N; ++i) own.add(xs[i]);
 #pragma unroll
     for (u32 distance = 1; distance < LANES; distance *= 2) {
       const State earlier = shuffle_up(own, distance * STRIDE);
@@ -207,8 +209,20 @@ struct Team {
     } else {
       carry.merge(own);
     }
-    before.merge(own);
-    return before;
+    if constexpr (N == 1) {
+      before.merge(own);
+      xs[0] = before.value;
+    } else {
+      if constexpr (LANES > 1) {
+        const State earlier = shuffle_up(own, STRIDE);
+        if (member() % LANES > 0) before.merge(earlier);
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        before.add(xs[i]);
+        xs[i] = before.value;
+      }
+    }
   }
 };
 

@@ -27,10 +27,15 @@ FXF_DEVICE T* swizzled(const void* array, u32 offset) {
   return reinterpret_cast<T*>(const_cast<char*>(static_cast<const char*>(array)) + (offset ^ (offset >> 3 & 0x70)));
 }
 
+template <class T, bool SWIZZLED>
+FXF_DEVICE T* located(const void* array, u32 offset) {
+  return SWIZZLED ? swizzled<T>(array, offset) : reinterpret_cast<T*>(swizzled<char>(array, 0) + offset);
+}
+
 }  // namespace element
 
-// `load` and `store` for an array in shared memory, whose size is whole lines of 128 bytes.
-template <int N, int W = N, class T>
+// `load` and `store` for an array in shared memory, whose size is whole lines of 128 bytes if it is swizzled.
+template <int N, int W = N, bool SWIZZLED = true, class T>
 FXF_DEVICE Pack<T, N> read_shared(const T* array, u32 index, bool on = true) {
   constexpr int bytes = element::Accesses<T, N, W>::bytes;
   Pack<T, N> packed = {};
@@ -39,18 +44,19 @@ FXF_DEVICE Pack<T, N> read_shared(const T* array, u32 index, bool on = true) {
     const u32 offset = index * sizeof(T) + i * bytes;
     if (!on) continue;
     if constexpr (bytes >= 4) {
-      const auto piece = load_shared(element::swizzled<element::Piece<bytes>>(array, offset));
+      const auto piece = load_shared(element::located<element::Piece<bytes>, SWIZZLED>(array, offset));
 #pragma unroll
       for (int word = 0; word < bytes / 4; ++word) packed.words[i * bytes / 4 + word] = piece.words[word];
     } else {
-      const u32 piece = load_shared(element::swizzled<typename element::Unsigned<bytes>::type>(array, offset));
+      using Bits = typename element::Unsigned<bytes>::type;
+      const u32 piece = load_shared(element::located<Bits, SWIZZLED>(array, offset));
       packed.words[i * bytes / 4] |= piece << i * bytes % 4 * 8;
     }
   }
   return packed;
 }
 
-template <int W, class T, int N>
+template <int W, bool SWIZZLED = true, class T, int N>
 FXF_DEVICE void write_shared(T* array, u32 index, const Pack<T, N>& packed) {
   constexpr int bytes = element::Accesses<T, N, W>::bytes;
 #pragma unroll
@@ -60,12 +66,52 @@ FXF_DEVICE void write_shared(T* array, u32 index, const Pack<T, N>& packed) {
       element::Piece<bytes> piece;
 #pragma unroll
       for (int word = 0; word < bytes / 4; ++word) piece.words[word] = packed.words[i * bytes / 4 + word];
-      store_shared(element::swizzled<element::Piece<bytes>>(array, offset), piece);
+      store_shared(element::located<element::Piece<bytes>, SWIZZLED>(array, offset), piece);
     } else {
       using Bits = typename element::Unsigned<bytes>::type;
       const Bits piece = static_cast<Bits>(packed.words[i * bytes / 4] >> i * bytes % 4 * 8);
-      store_shared(element::swizzled<Bits>(array, offset), piece);
+      store_shared(element::located<Bits, SWIZZLED>(array, offset), piece);
     }
+  }
+}
+
+// The same for a patch, which is padded in place of a swizzle, so that a thread's addresses differ by constants.
+template <int N, int W = N, class T>
+FXF_DEVICE Pack<T, N> read_patch(const T* p, bool on = true) {
+  return read_shared<N, W, false>(p, 0, on);
+}
+
+template <int W, class T, int N>
+FXF_DEVICE void write_patch(T* p, const Pack<T, N>& packed) {
+  write_shared<W, false>(p, 0, packed);
+}
+
+// Starts copying an aligned piece of 16 bytes into a patch. The tensor ends `rest` elements from the piece's start.
+template <class T>
+FXF_DEVICE void fill_piece(T* shared, const T* global) {
+  hardware::start_copy<16>(shared, global);
+}
+
+template <class T, class Index>
+FXF_DEVICE void fill_piece(T* shared, const T* global, Index rest) {
+  if (rest >= static_cast<int>(16 / sizeof(T))) return fill_piece(shared, global);
+#pragma unroll 1
+  for (int i = 0; i < rest; ++i) write_patch<1>(shared + i, load<1>(global + i));
+}
+
+// Stores a piece of a patch, or those of its elements from `begin` up to `end`, which may lie outside it.
+template <class T>
+FXF_DEVICE void drain_piece(T* global, const T* shared) {
+  store<16 / sizeof(T)>(global, read_patch<16 / sizeof(T)>(shared));
+}
+
+template <class T>
+FXF_DEVICE void drain_piece(T* global, const T* shared, int begin, int end) {
+  constexpr int N = 16 / sizeof(T);
+  if (begin <= 0 && end >= N) return drain_piece(global, shared);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (i >= begin && i < end) store<1>(global + i, read_patch<1>(shared + i));
   }
 }
 

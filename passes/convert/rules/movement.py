@@ -30,8 +30,15 @@ def _roll(call: Call, x: Value, shifts: Sequence[Index], dims: Sequence[int]) ->
         axis = axis_of(dim, rolled.rank)
         extent = rolled.shape[axis]
         cut = -shift % extent
-        rolled = concat([rolled.narrow(axis, cut, extent - cut), rolled.narrow(axis, 0, cut)], axis)
+        if axis < rolled.rank - 1 and isinstance(cut, int) and isinstance(extent, int):
+            rolled = _rotated(rolled, axis, cut)
+        else:  # along a row, two pieces keep their vectors
+            rolled = concat([rolled.narrow(axis, cut, extent - cut), rolled.narrow(axis, 0, cut)], axis)
     return rolled.reshape(call.shape)
+
+
+def _rotated(x: Value, axis: int, first: int) -> Value:
+    return x.reindex(x.shape, lambda index: resized(index, axis, (index[axis] + first) % x.shape[axis]))
 
 
 @rule(aten.slice_scatter, cheap=True)

@@ -1,0 +1,151 @@
+"""Copying patches between global and shared memory, and finding a thread's runs in them. See schedule/patches.py."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+from fx_fuser.codegen.frame import Frame
+from fx_fuser.codegen.statements import Barrier, Call, Code, Collect, For, If, Publish, code, joined
+from fx_fuser.codegen.values import InPatch
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.dtypes import C_NAMES
+from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.ir.layout import unflatten
+from fx_fuser.ir.loop.part import extent
+from fx_fuser.ir.loop.scalars import TRUE, Access, Load
+from fx_fuser.schedule.patches import Patch, holds_whole_row, patches_of
+
+_UNROLLED_TURNS = 8
+
+
+class Patches:
+    """A part's patches. All threads copy each of them, piece by piece in the order of the tensor."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame, self._values, self._walks = frame, frame.values, frame.walks
+        self._builder, self._index = frame.values.builder, frame.values.index
+        self._whole = [holds_whole_row(frame.nest, walk.tiling) for walk in frame.walks]
+        self._arrays: dict[Patch, str] = {}
+        for patch in filter(self._holds_its_runs, patches_of(frame.nest, frame.schedule)):
+            array = self._builder.shared_array("patch", C_NAMES[patch.accesses[0].dtype], patch.bytes)
+            self._arrays[patch] = array
+            for access in patch.accesses:
+                self._values.patched[frame.tile.place[access][0]] = self._place(patch, access, array)
+
+    @contextmanager
+    def around(self, passes: bool) -> Iterator[None]:
+        """Copy in, and afterwards out. That is done around all the `passes` over a row, or each step of the only one."""
+        frame = self._frame
+        if not self._arrays or passes != (frame.nest.passes > 1):
+            yield
+            return
+        loaded = [patch for patch in self._arrays if not patch.is_stored]
+        for patch in loaded:
+            self._copy(patch)
+        if loaded and not any(self._whole):  # the other large loads are on their way during the wait
+            part, tile = frame.nest.part, frame.tile
+            large = (x for x in part.find(Load) if x.operands == (TRUE,) and part.covers(x))
+            frame.loads.fetch([x for x in large if tile.place[x][0] not in self._values.patched], tile, self._walks)
+        if loaded:
+            self._builder.add(Call(Code("wait_for_copies()")))
+        yield
+        for patch in (patch for patch in self._arrays if patch.is_stored):
+            self._copy(patch)
+        if any(walk.tiling.loops and not whole for walk, whole in zip(self._walks, self._whole, strict=True)):
+            self._builder.add(Barrier("block", "the next step overwrites the patches"))
+
+    def _holds_its_runs(self, patch: Patch) -> bool:
+        """Whether each run lies within a stretch. Overlapping windows can have runs that go from one to the next."""
+        tile = self._frame.tile
+        runs = {tile.place[access][0] for access in patch.accesses}
+        inside = {None, *(tile.cursors[place].element for place, _ in patch.along)}
+        members = sum(run in runs for run, _ in tile.place.values())
+        return members == len(patch.accesses) and all(run.along in inside for run in runs)
+
+    def _place(self, patch: Patch, access: Access, array: str) -> InPatch:
+        """Where the access's run lies. It is in terms of the thread's digits, so unrolled copies differ by constants."""
+        tile, tilings = self._frame.tile, self._frame.schedule.tilings
+        run, element = tile.place[access]
+        at: list[Index] = []
+        slots, overhangs = {}, []
+        for walk, whole, side in zip(self._walks, self._whole, patch.sides, strict=True):
+            tiling, moves = walk.tiling, walk.cursor.slot in run.needs
+            vectors = walk.in_tile + (walk.step * tiling.tile if whole else 0) if moves else 0
+            at.append(vectors * tiling.vector + walk.element)
+            slots[walk.cursor.slot] = walk.first(walk.step) + walk.in_tile
+            if moves and walk.live and not ix.at_most(at[-1], side - 1):
+                overhangs.append(walk.live)
+        offset = patch.within_stretch(access, at)
+        shift = (ix.substitute(tile.index[access], slots) - offset) % patch.piece
+        index = patch.stretch_at(at, tilings) + shift + offset - element
+        return InPatch(array, ix.substitute(index, {run.along: 0}) if run.along else index, tuple(overhangs))
+
+    def _copy(self, patch: Patch) -> None:
+        builder, index, threads = self._builder, self._index, self._frame.schedule.threads
+        count = patch.stretches * patch.pieces
+        turns = -(-count // threads)
+        turn = ix.axis_symbol("turn", turns)
+        thread = ix.axis_symbol("thread", threads)
+        number = (turn.expr * threads if turns > 1 else 0) + thread.expr
+        outside = [step.place for step in reversed(patch.across)]
+        *digits, piece = unflatten(number, [*(patch.sides[place] for place in outside), patch.pieces])
+        at = [dict(zip(outside, digits, strict=True)).get(place, 0) for place in range(len(self._walks))]
+        corner = [
+            walk.first(0 if whole else walk.step) * walk.tiling.vector
+            for walk, whole in zip(self._walks, self._whole, strict=True)
+        ]
+        positions = [start + offset for start, offset in zip(corner, at, strict=True)]
+        room = [w.tiling.extent - 1 - x for w, start, x in zip(self._walks, corner, positions, strict=True) if start]
+        loop = For(index.type, "turn", Code("0"), Code(f"turn < {turns}"), unrolled=turns <= _UNROLLED_TURNS)
+        with builder.inside(loop, [turn, thread]), self._where([count - 1 - number, *room]):
+            self._copy_piece(patch, at, positions, piece)
+
+    def _copy_piece(self, patch: Patch, at: Sequence[Index], positions: Sequence[Index], piece: Index) -> None:
+        """Copy one piece of the stretch that lies `at` these positions in the patch, and at `positions` in the part."""
+        builder, index, leader, array = self._builder, self._index, patch.accesses[0], self._arrays[patch]
+        self._look_up(leader, positions)
+        axes: dict[Symbol, Index] = {}
+        for walk, position in zip(self._walks, positions, strict=True):
+            own = walk.tiling.axes
+            axes |= dict(zip(own, unflatten(position, [extent([axis]) for axis in own]), strict=True))
+        start = ix.substitute(leader.index, axes) - patch.within_stretch(leader, [0] * len(at))
+        first = piece * patch.piece - start % patch.piece  # of the piece's elements, counted along the stretch
+
+        place, stride = patch.along[-1]
+        missing = ix.maximum(0, positions[place] + patch.sides[place] - self._walks[place].tiling.extent) * abs(stride)
+        begin, end = (0, patch.length - missing) if stride > 0 else (missing, patch.length)
+        tensor, span = self._values.parameters.name(leader.buffer), leader.buffer.span
+        shared = code("&{}[{}]", array, index(patch.stretch_at(at, self._frame.schedule.tilings) + piece * patch.piece))
+        tests = [end - 1 - first, first + patch.piece - 1 - begin]
+        if any(isinstance(access, Load) and access.mask is not TRUE for access in patch.accesses):
+            tests += [start + first, span - 1 - start - first]
+        with self._where(tests):
+            address = code("&{}[{}]", tensor, index(start + first))
+            if not patch.is_stored:
+                rest = [] if ix.divides(patch.piece, span) else [index(span - start - first)]
+                builder.add(Publish(array, Call(code("fill_piece({})", joined(", ", [shared, address, *rest])))))
+                return
+            is_whole = all(ix.divides(patch.piece, x) for x in (first, patch.length, stride * patch.sides[place]))
+            is_whole &= missing == 0 or ix.divides(patch.piece, stride * self._walks[place].tiling.extent)
+            bounds = [] if is_whole else [index(begin - first), index(end - first)]
+            builder.add(
+                Collect(array, "block", Call(code("drain_piece({})", joined(", ", [address, shared, *bounds]))))
+            )
+
+    def _look_up(self, access: Access, positions: Sequence[Index]) -> None:
+        """Read the indices that an address needs, as a thread would that stood at these positions."""
+        tile, lookups = self._frame.tile, access.operands[1:]
+        for walk, position in zip(self._walks, positions, strict=True):
+            moves = walk.tiling.tile > 1 or walk.tiling.loops
+            if moves and any(walk.cursor.slot in tile.needs[lookup] for lookup in lookups):
+                self._builder.let(self._index.type, walk.name, self._index(position))
+                self._builder.bind(walk.cursor.slot)
+        self._frame.loads.fetch(lookups, tile, ())
+        for lookup in lookups:
+            self._values.of(lookup, tile)
+
+    @contextmanager
+    def _where(self, tests: Sequence[Index]) -> Iterator[None]:
+        """A block that runs where none of these is negative."""
+        doubtful = [self._index.nonnegative(test) for test in tests if not ix.at_most(0, test)]
+        with self._builder.inside(If(joined(" && ", doubtful))) if doubtful else nullcontext():
+            yield

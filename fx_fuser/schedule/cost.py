@@ -1,0 +1,325 @@
+"""How long a part would take under a schedule, estimated from what it asks of each of the GPU's resources.
+
+`Usage` counts: bytes from DRAM and from L2, turns of the load/store unit, instructions, and the waits of one block.
+`microseconds` weighs those by the `Rates` of the target. The busiest resource sets the time, and the others add to it
+as they come close.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd, log2, prod
+
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.loop.nest import Nest, Scanning
+from fx_fuser.ir.loop.part import Part, extent
+from fx_fuser.ir.loop.scalars import Access, Buffer, Load, Store
+from fx_fuser.plan.access import traffic
+from fx_fuser.schedule.patches import Patch, bank_conflicts, holds_whole_row, lanes_of, patches_of
+from fx_fuser.schedule.resources import shared_bytes, state_bytes
+from fx_fuser.schedule.rewrites import suited
+from fx_fuser.schedule.schedule import Algorithm, Schedule, nest_under
+from fx_fuser.schedule.teams import team_shape
+from fx_fuser.schedule.work import Stream, Variation, Work, merge_instructions, work_of
+from fx_fuser.target import LINE_BYTES, REGISTER_FILE, SECTOR_BYTES, VECTOR_BYTES, WARP, Target
+
+_BURST_BYTES = 64  # the least that DRAM delivers
+_BEST_SLOWDOWN = 1.05  # of a good kernel, against a plain copy
+_BLOCKS_PER_SM = 32
+_RESERVED_SHARED_BYTES = 1 << 10  # for each block, by the system
+_SPARE_REGISTERS = 24  # for addresses and the values in flight
+_REGISTER_ERROR = 1.25  # how far ptxas may exceed the count
+_START_INSTRUCTIONS = 25  # in which a thread finds its place
+_PIECE_INSTRUCTIONS = 14  # to find and copy a piece of a patch
+_EDGE_INSTRUCTIONS = 30  # to store the elements of a piece singly
+
+
+@dataclass(slots=True)
+class Usage:
+    """What one block asks for, and how many blocks there are."""
+
+    blocks: int
+    warps: int
+    registers: float = _SPARE_REGISTERS  # of a thread
+    resident: int = 1  # blocks on an SM at once
+    dram_bytes: float = 0
+    sectors: float = 0  # between L2 and the SM
+    lines: float = 0  # that those lie in
+    stored_lines: float = 0  # the same, for stores alone
+    turns: float = 0  # of the load/store unit, which takes one line or one word of each bank at a time
+    instructions: float = _START_INSTRUCTIONS  # of a thread
+    trips: float = 0  # to global memory, one after the other
+    barriers: float = 0
+    cluster_barriers: float = 0
+    launches: int = 1
+
+
+def microseconds(usage: Usage, target: Target) -> float:
+    rates, blocks = target.rates, usage.blocks
+    on_busiest = -(-blocks // target.sm_count)
+    cycles = on_busiest / rates.cycles
+    life = usage.trips * rates.trip + usage.barriers * rates.barrier + usage.cluster_barriers * rates.cluster_barrier
+    life += rates.block_life + usage.instructions * rates.dependent_issue / rates.cycles
+    demands = (
+        blocks * usage.dram_bytes / rates.dram_bytes,
+        cycles * (usage.sectors * rates.sector + usage.lines * rates.line + usage.stored_lines * rates.stored_line),
+        cycles * usage.turns * rates.turn,
+        cycles * usage.warps * usage.instructions * rates.issue,
+        life * -(-on_busiest // usage.resident),
+        blocks * rates.block_start,
+    )
+    return usage.launches * rates.launch + sum(time**rates.overlap for time in demands) ** (1 / rates.overlap)
+
+
+def bytes_of(part: Part, facts: Facts) -> dict[tuple[type, Buffer], int]:
+    """The least that a part must move, for each buffer that it loads or stores."""
+    sizes: dict[tuple[type, Buffer], int] = defaultdict(int)
+    for access in part.accesses:
+        key, whole = (type(access), access.buffer), facts.hint(access.buffer.span) * access.dtype.itemsize
+        sizes[key] = min(whole, sizes[key] + traffic(access, facts))
+    return sizes
+
+
+def floor_microseconds(part: Part, target: Target, facts: Facts) -> float:
+    """About the least that any schedule takes."""
+    return target.rates.launch + _BEST_SLOWDOWN * sum(bytes_of(part, facts).values()) / target.rates.dram_bytes
+
+
+class Estimator:
+    """Estimates for one part. What several schedules have in common is worked out once."""
+
+    def __init__(self, part: Part, target: Target, facts: Facts) -> None:
+        self.part, self.target, self.facts = part, target, facts
+        self.extents = {axis: max(1, facts.hint(extent([axis]))) for axis in part.axes}
+        self._forms: dict[Algorithm, Part] = {}
+        self._works: dict[object, Work] = {}
+
+    def nest(self, schedule: Schedule) -> Nest | None:
+        if schedule.algorithm not in self._forms:
+            self._forms[schedule.algorithm] = suited(self.part, schedule)
+        return nest if isinstance(nest := nest_under(self._forms[schedule.algorithm], schedule), Nest) else None
+
+    def usage(self, schedule: Schedule) -> Usage:
+        return _Tally(self, *self._work(schedule), schedule).usage
+
+    def is_streamlined(self, schedule: Schedule) -> bool:
+        """Whether every large operand moves once, in wide vectors along the last tiling."""
+        nest, work = self._work(schedule)
+        last = schedule.tilings[-1]
+        if isinstance(nest.rows, Scanning) and last.threads < WARP:
+            return False
+        if not schedule.staged and any(holds_whole_row(nest, tiling) for tiling in schedule.tilings):
+            return False
+        large = (stream for stream in work.streams if self.part.covers(stream.leader))
+        runs = [(run, variation) for stream in large for run, variation in stream.runs.items()]
+        is_wide = any(run.width * run.buffer.dtype.itemsize == VECTOR_BYTES for run, _ in runs)
+        return is_wide and all(run.length == last.vector and run.width >= 4 and v[-1] == 1 for run, v in runs)
+
+    def _work(self, schedule: Schedule) -> tuple[Nest, Work]:
+        nest = self.nest(schedule)
+        assert nest is not None
+        key = schedule.algorithm, *((tiling.axes, tiling.vector, tiling.peel) for tiling in schedule.tilings)
+        if key not in self._works:
+            self._works[key] = work_of(nest, schedule.tilings, self.facts)
+        return nest, self._works[key]
+
+    def microseconds(self, schedule: Schedule) -> float:
+        """Infinite if a block does not fit on an SM."""
+        usage = self.usage(schedule)
+        return microseconds(usage, self.target) if usage.resident else float("inf")
+
+
+class _Tally:
+    """Adds up the usage of one schedule."""
+
+    def __init__(self, estimator: Estimator, nest: Nest, work: Work, schedule: Schedule) -> None:
+        self._nest, self._schedule, self._tilings = nest, schedule, schedule.tilings
+        self._target, self._extents = estimator.target, estimator.extents
+        self._lengths = [prod(self._extents[axis] for axis in tiling.axes) for tiling in self._tilings]
+        tiles = [-(-max(1, n // t.vector) // t.tile) for t, n in zip(self._tilings, self._lengths, strict=True)]
+        self._blocks = [tiling.blocks or count for tiling, count in zip(self._tilings, tiles, strict=True)]
+        self._steps = [-(-count // blocks) for count, blocks in zip(tiles, self._blocks, strict=True)]
+        self._sides = [tiling.tile * tiling.vector for tiling in self._tilings]
+        self._lanes = lanes_of(self._tilings)
+        self._walks_again = any(holds_whole_row(nest, tiling) for tiling in self._tilings)
+        self._rows = prod(n for t, n in zip(self._tilings, self._steps, strict=True) if not t.within(nest.row_axes))
+        self.usage = usage = Usage(prod(self._blocks), schedule.threads // WARP)
+
+        keeps = not (self._walks_again or schedule.recompute)
+        counts = work.once if keeps else work.in_each_pass
+        usage.instructions += sum(count * self._times(variation) for variation, count in counts.items())
+        usage.registers += sum(map(self._in_step, work.kept)) if keeps else 0
+        self._teams()
+        patches = patches_of(nest, schedule)
+        patched = {access: patch for patch in patches for access in patch.accesses}
+        for stream in work.streams:
+            self._runs(stream, patched.get(stream.leader))
+        for patch in patches:
+            self._copies(patch)
+        self._occupy(shared_bytes(nest, schedule, patches))
+        self._memory(work.streams, patched)
+
+    def _in_step(self, variation: Variation) -> int:
+        """How many of a value a thread has in one step."""
+        return prod(t.unroll * t.vector ** (v - 1) for t, v in zip(self._tilings, variation, strict=True) if v)
+
+    def _times(self, variation: Variation) -> int:
+        return self._in_step(variation) * prod(n for n, v in zip(self._steps, variation, strict=True) if v)
+
+    def _teams(self) -> None:
+        """Count the states, and the shuffles and slots by which teams bring them together."""
+        nest, usage = self._nest, self.usage
+        for level in nest.levels:
+            shape = team_shape(self._schedule, level.axes)
+            held = prod(t.unroll * t.vector for t in self._tilings if not t.within(level.axes))
+            shuffles, met = log2(shape.lanes), shape.size // shape.lanes * shape.blocks
+            if isinstance(level, Scanning):
+                times = (
+                    len(level.prefixes) * held * self._times(tuple(int(t.within(level.axes)) for t in self._tilings))
+                )
+                exchanges = shuffles + 2 * (shape.lanes > 1) + met * bool(shape.slots)
+                usage.registers += held + prod(t.vector for t in self._tilings)
+                usage.instructions += times * exchanges * 3
+                usage.turns += times * exchanges * usage.warps
+                usage.barriers += times * 2 * bool(shape.slots)
+                continue
+            times = held * (1 if level is nest.columns else self._rows)
+            reads = 0 if not shape.slots else -(-met // shape.lanes) + shuffles if shape.lanes > 1 and met > 8 else met
+            for state in level.states:
+                words = -(-state_bytes(state) // 4)
+                usage.registers += held * words
+                usage.instructions += times * (shuffles + reads) * (words + merge_instructions(state.reducer))
+                usage.turns += times * (shuffles + reads * min(shape.blocks, 4)) * words * usage.warps
+            meetings = times // held * len({state.depth for state in level.states}) * bool(shape.slots)
+            usage.barriers += meetings
+            usage.cluster_barriers += (meetings + 1) * (shape.blocks > 1)
+            is_split = any(n > 1 for t, n in zip(self._tilings, self._blocks, strict=True) if t.within(level.axes))
+            if is_split and not self._schedule.cluster:
+                results = self._schedule.threads // shape.size * held
+                usage.launches, usage.dram_bytes = 2, results * sum(map(state_bytes, level.states))
+
+    def _is_staged(self, stream: Stream) -> bool:
+        return self._schedule.staged and isinstance(stream.leader, Load) and self._nest.part.covers(stream.leader)
+
+    def _runs(self, stream: Stream, patch: Patch | None) -> None:
+        """Count the instructions by which each thread moves its runs."""
+        usage, size, is_load = self.usage, stream.leader.dtype.itemsize, isinstance(stream.leader, Load)
+        passes = stream.passes if self._walks_again else 1
+        spaced = [(count, tiling.vector) for count, tiling in zip(self._lanes, self._tilings, strict=True)]
+        digits = self._digits(stream, spaced)
+        is_ragged = any(n % side for n, side in zip(self._lengths, self._sides, strict=True))
+        lines: dict[int, float] = {}
+        for run, variation in stream.runs.items():
+            moves = run.length // run.width * self._times(variation)
+            if is_load and not (patch and self._nest.passes == 1):
+                ahead = 2 if self._schedule.prefetch else 1
+                usage.registers += (
+                    ahead * self._in_step(variation) * max(run.length // run.width, run.length * size / 4)
+                )
+            if patch:
+                usage.instructions += passes * moves
+                usage.turns += passes * moves * usage.warps * bank_conflicts(patch, self._tilings, run.width)
+                continue
+            if run.width not in lines:
+                lines[run.width] = _granules(run.width * size, digits, LINE_BYTES, run.width * size)
+            again = 1 if self._is_staged(stream) else passes
+            usage.instructions += again * (moves + self._times(variation) * (1 + 2 * is_ragged)) + passes - again
+            usage.turns += passes * moves * usage.warps * max(lines[run.width], run.width * size / 4)
+            if not is_load:  # each request goes to L2 as it is
+                sharing = prod(t.threads for t, v in zip(self._tilings, variation, strict=True) if not v)
+                requests = moves * max(1, usage.warps / sharing)
+                usage.sectors += requests * _granules(run.width * size, digits, SECTOR_BYTES, run.width * size)
+                usage.stored_lines += requests * lines[run.width]
+
+    def _copies(self, patch: Patch) -> None:
+        usage, pieces = self.usage, patch.stretches * patch.pieces
+        times = self._rows if self._nest.passes > 1 else prod(self._steps)
+        has_edges = patch.is_stored and patch.pieces * patch.piece != patch.length
+        edged = min(1, 2 * WARP / patch.pieces) * has_edges  # the share of the warps that meet an edge
+        turns = times * -(-pieces // self._schedule.threads)
+        usage.instructions += turns * (_PIECE_INSTRUCTIONS + 4 * len(patch.across) + edged * _EDGE_INSTRUCTIONS)
+        usage.turns += times * pieces * (2 * VECTOR_BYTES / LINE_BYTES + edged * 2 * patch.piece / WARP)
+        usage.barriers += times
+        if has_edges:
+            usage.sectors += times * patch.stretches * patch.piece
+            usage.stored_lines += times * patch.stretches * patch.piece
+
+    def _occupy(self, shared: int) -> None:
+        usage, schedule, target = self.usage, self._schedule, self._target
+        allowed = min(255, REGISTER_FILE // (schedule.threads * max(1, schedule.occupancy)))
+        spilled = 0 if schedule.occupancy else max(0.0, _REGISTER_ERROR * usage.registers - allowed)
+        usage.turns += 4 * spilled * usage.warps * prod(self._steps)
+        registers = min(allowed, max(32, int(usage.registers) + -int(usage.registers) % 8))
+        usage.resident = min(
+            _BLOCKS_PER_SM,
+            target.threads_per_sm // schedule.threads,
+            REGISTER_FILE // (registers * schedule.threads),
+            (target.shared_bytes + _RESERVED_SHARED_BYTES) // (shared + _RESERVED_SHARED_BYTES),
+        )
+
+    def _memory(self, streams: Sequence[Stream], patched: Mapping[Access, Patch]) -> None:
+        """Count what comes through L2 and from DRAM. L1 serves one step of a block, and L2 many blocks in a row."""
+        usage, steps, target = self.usage, prod(self._steps), self._target
+        own = [side * count for side, count in zip(self._sides, self._steps, strict=True)]
+        together = max(1, min(usage.blocks, usage.resident * target.sm_count))
+        block_bytes = sum(self._touched(stream, own, SECTOR_BYTES) for stream in streams) * SECTOR_BYTES
+        missed = max(0.0, 1 - target.rates.l2_share * target.l2_bytes / (together * block_bytes))
+        wave, left = list(own), float(together)
+        for place in reversed(range(len(wave))):
+            wave[place] = int(wave[place] * min(left, self._blocks[place]))
+            left = max(1.0, left / self._blocks[place])
+        waves = prod(max(1, length / side) for length, side in zip(self._lengths, wave, strict=True))
+        trips = 0.0
+        for stream in streams:
+            is_direct = stream.leader not in patched
+            again = stream.passes if self._walks_again and is_direct and not self._is_staged(stream) else 1
+            usage.dram_bytes += (
+                self._touched(stream, wave, _BURST_BYTES) * _BURST_BYTES * again**missed * waves / usage.blocks
+            )
+            is_whole = not is_direct and self._walks_again
+            box, times = (own, 1) if is_whole or not stream.strides else (self._sides, steps * again)
+            if isinstance(stream.leader, Store) and is_direct:
+                continue
+            times = times if self._nest.part.covers(stream.leader) else 1  # the small operands stay in L1
+            lines = times * self._touched(stream, box, LINE_BYTES)
+            usage.sectors += times * self._touched(stream, box, SECTOR_BYTES)
+            if isinstance(stream.leader, Store):
+                usage.stored_lines += lines
+                continue
+            usage.lines += lines
+            is_wide = min(run.width for run in stream.runs) * stream.leader.dtype.itemsize >= 4
+            trips = max(trips, stream.round * (1 if self._is_staged(stream) and is_wide else times))
+        usage.trips = trips / 2 if self._schedule.prefetch else trips
+
+    def _touched(self, stream: Stream, box: Sequence[int], granule: int) -> float:
+        """How many granules of memory a stream touches within a box of the domain."""
+        size, (distance, count) = stream.leader.dtype.itemsize, stream.repeats
+        digits = self._digits(stream, [(side, 1) for side in box])
+        digits += [(distance * size, count, True)] if count > 1 else []
+        return _granules(stream.span * size, digits, granule, size)
+
+    def _digits(self, stream: Stream, positions: Sequence[tuple[int, int]]) -> list[tuple[float, float, bool]]:
+        """For so many positions so far apart along each tiling: each axis's stride and count, and if that is all."""
+        digits = []
+        size = stream.leader.dtype.itemsize
+        for tiling, (wanted, spacing) in zip(self._tilings, positions, strict=True):
+            reach: float = wanted * spacing
+            for axis in reversed(tiling.axes):
+                length = self._extents[axis]
+                if stride := stream.strides.get(axis):
+                    step = min(spacing, length)
+                    digits.append((stride * step * size, max(1, min(reach, length) / step), reach >= length))
+                reach, spacing = reach / length, max(1, spacing // length)
+        return digits
+
+
+def _granules(length: float, digits: Sequence[tuple[float, float, bool]], granule: int, aligned: int) -> float:
+    """How many granules, on average, hold `length` bytes at each point of a grid. Its starts are `aligned` at least."""
+    separate, alignment = 1.0, granule
+    for stride, count, is_whole in sorted(digits):
+        if count > 1 and stride < length + granule / 2:
+            length += stride * (count - 1)
+            alignment = alignment if is_whole else gcd(alignment, int(stride * count))
+        else:
+            separate, alignment = separate * count, gcd(alignment, int(stride))
+    return separate * max(1, (length + granule - max(aligned, alignment)) / granule)

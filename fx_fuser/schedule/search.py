@@ -1,0 +1,249 @@
+"""Searching for a schedule by its estimated time, for a large part that the schedulers' rules serve badly.
+
+That is a part whose operands run along different axes, or whose rows are short, odd or too tall for registers. The
+search starts from a box of the domain in which every large operand has whole cache lines, and changes one choice at a
+time for as long as the estimate falls.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, permutations
+from math import prod
+from typing import NamedTuple
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.index import Symbol
+from fx_fuser.ir.loop.matmul import has_matmul
+from fx_fuser.ir.loop.nest import Nest, Reducing
+from fx_fuser.ir.loop.part import extent
+from fx_fuser.ir.loop.scalars import Buffer, Load
+from fx_fuser.plan.access import strides_of
+from fx_fuser.schedule.cost import Estimator
+from fx_fuser.schedule.patches import patchable
+from fx_fuser.schedule.problem import Problem
+from fx_fuser.schedule.schedule import Algorithm, Residence, Schedule, Tiling, power_of_two_at_least
+from fx_fuser.schedule.teams import thread_digits
+from fx_fuser.target import LINE_BYTES, REGISTER_FILE, VECTOR_BYTES, WARP
+
+_THREADS = 256  # to start with
+_BLOCKS = range(64, 512 + 1)  # the sizes worth trying
+_POINTS = 16  # for each thread and step, to start with
+_MAX_POINTS = 64
+_MAX_CODE = 3000  # scalars in a thread's unrolled step, which sets the time to build
+_MAX_AXES = 6
+_LEAST_GAIN = 0.995  # for which a change is kept
+_ROOMY_REGISTERS = 64
+
+
+class Found(NamedTuple):
+    """A schedule, and its estimated time."""
+
+    microseconds: float
+    schedule: Schedule
+
+
+class _Side(NamedTuple):
+    """One side of a block's box. The rest of its tiling follows from these."""
+
+    axes: tuple[Symbol, ...]
+    length: int  # in one step
+    vector: int = 1
+    threads: int = 1
+    blocks: int = 1  # that share a row
+
+
+@dataclass(frozen=True, slots=True)
+class _Choices:
+    """A point of the search."""
+
+    sides: tuple[_Side, ...]
+    patched: frozenset[Buffer]
+    recompute: bool = False
+
+    def changing(self, place: int, **counts: int) -> "_Choices":
+        side = self.sides[place]._replace(**counts)  # type: ignore[arg-type]
+        return replace(self, sides=(*self.sides[:place], side, *self.sides[place + 1 :]))
+
+
+def can_search(problem: Problem) -> bool:
+    """Whether the estimate knows this kind of part. A row that must stay on chip needs a constant length."""
+    part, nest = problem.part, problem.outcome
+    if not isinstance(nest, Nest) or nest.groups or part.sorts or part.scatters or part.prologue or has_matmul(part):
+        return False
+    if not any(map(part.covers, part.find(Load))):  # nothing streams through it, so memory does not set its time
+        return False
+    stays = nest.passes > 1 or nest.columns
+    return 0 < len(part.axes) <= _MAX_AXES and (not stays or isinstance(extent(nest.row_axes), int))
+
+
+def search(problem: Problem, estimator: Estimator, count: int) -> list[Found]:
+    """The best few schedules that the search has met, quickest first."""
+    return _Search(problem, estimator).run(count)
+
+
+class _Search:
+    """Descends from a start for each axis that a warp's lanes could run along."""
+
+    def __init__(self, problem: Problem, estimator: Estimator) -> None:
+        self._problem, self._estimator, self._nest = problem, estimator, problem.nest
+        self._buffers = list(dict.fromkeys(group[0].buffer for group in patchable(problem.part)))
+        self._tried: dict[Schedule, float] = {}
+        self._times: dict[_Choices, float] = {}
+
+    def run(self, count: int) -> list[Found]:
+        for choices in self._starts():
+            self._descend(choices)
+        found = [Found(time, schedule) for schedule, time in self._tried.items() if time < float("inf")]
+        found.sort(key=lambda x: x.microseconds)
+        return [Found(time, self._with_occupancy(schedule)) for time, schedule in found[:count]]
+
+    def _descend(self, choices: _Choices) -> None:
+        while True:
+            best = min(self._neighbours(choices), key=self._time)
+            if not self._time(best) < self._time(choices) * _LEAST_GAIN:
+                return
+            choices = best
+
+    def _time(self, choices: _Choices) -> float:
+        if choices not in self._times:
+            if (schedule := self._schedule(choices)) and schedule not in self._tried:
+                self._tried[schedule] = self._estimator.microseconds(schedule)
+            self._times[choices] = self._tried[schedule] if schedule else float("inf")
+        return self._times[choices]
+
+    def _length(self, axes: Sequence[Symbol]) -> int:
+        return prod(self._estimator.extents[axis] for axis in axes)
+
+    def _starts(self) -> Iterator[_Choices]:
+        problem, nest = self._problem, self._nest
+        leads = [problem.innermost(access) for access in problem.major]
+        leads = [problem.among(nest.row_axes)[-1]] if nest.columns else [*leads, *problem.among(nest.row_axes)[-1:]]
+        for lead in filter(None, dict.fromkeys(leads)):
+            starts = [x for line in (1, 2, 4) for x in self._starts_along(lead, self._box(LINE_BYTES // line))]
+            yield min(starts, key=self._time)
+
+    def _box(self, stretch: int) -> dict[Symbol, int]:
+        """The least box in which each large operand has stretches of so many bytes."""
+        problem, extents = self._problem, self._estimator.extents
+        box = dict.fromkeys(problem.order, 1)
+        for access in problem.major:
+            wanted, strides = stretch // access.dtype.itemsize, strides_of(access, problem.facts)
+            for axis in (axis for axis in strides if 0 < strides[axis] < wanted):
+                box[axis] = max(box[axis], min(extents[axis], power_of_two_at_least(int(wanted / strides[axis]))))
+        return box
+
+    def _starts_along(self, lead: Symbol, box: dict[Symbol, int]) -> Iterator[_Choices]:
+        """That box, grown until it keeps a block busy, with the lanes along `lead`."""
+        problem, rows, extents = self._problem, self._nest.row_axes, self._estimator.extents
+        order = sorted(problem.order, key=lambda axis: ((axis in rows) == (lead in rows), axis is lead))
+        box |= {axis: extents[axis] for axis in rows if self._nest.columns}
+        for axis in sorted(problem.order[::-1], key=lambda axis: axis not in rows):
+            while prod(box.values()) * 2 <= _THREADS * _POINTS and box[axis] < extents[axis]:
+                box[axis] = min(extents[axis], 2 * box[axis])
+        # The axes along which the box is flat need only one tiling among them.
+        runs = groupby(order, key=lambda axis: None if box[axis] == 1 and not self._is_level(axis) else axis)
+        groups = [tuple(axes) for _, axes in runs]
+        crossing = {access.buffer for access in problem.major if problem.innermost(access) is not lead}
+        widest = VECTOR_BYTES // problem.major[0].dtype.itemsize
+        for vector in (v for v in dict.fromkeys((widest, 2, 1)) if ix.divides(v, extent([lead]))):
+            sides = [_Side(axes, box[axes[-1]], vector if axes[-1] is lead else 1) for axes in groups]
+            for count in (2**n for n in range(_THREADS.bit_length() - 1)):
+                shares = [side.length / (side.vector * side.threads) for side in sides]
+                place = len(sides) - 1 if count < WARP // 4 and shares[-1] > 1 else shares.index(max(shares))
+                sides[place] = sides[place]._replace(threads=2 * sides[place].threads)
+            for patched in (crossing, self._buffers):
+                yield _Choices(tuple(sides), frozenset(patched).intersection(self._buffers))
+
+    def _is_level(self, axis: Symbol) -> bool:
+        return any(axis in level.axes for level in self._nest.levels)
+
+    def _neighbours(self, choices: _Choices) -> Iterator[_Choices]:
+        sides, change = choices.sides, choices.changing
+        yield replace(choices, recompute=not choices.recompute)
+        yield from (replace(choices, patched=choices.patched ^ {buffer}) for buffer in self._buffers)
+        for place, (axes, length, vector, threads, blocks) in enumerate(sides):
+            yield change(place, length=self._length(axes))
+            yield change(place, length=2 * length)
+            yield change(place, length=-(-length // 2))
+            yield change(place, length=2 * length, threads=2 * threads)
+            yield change(place, length=-(-length // 2), threads=threads // 2)
+            yield change(place, threads=2 * threads)
+            yield change(place, threads=threads // 2)
+            yield change(place, vector=2 * vector)
+            yield change(place, vector=vector // 2)
+            if isinstance(self._nest.rows, Reducing) and axes[-1] in self._nest.row_axes:
+                yield from (change(place, blocks=count) for count in (2 * blocks, 8 * blocks, blocks // 2))
+            yield replace(choices, sides=(*sides[:place], *sides[place + 1 :], sides[place]))
+        for (more, a), (fewer, b) in permutations(enumerate(sides), 2):
+            if b.threads > 1:
+                moved = change(more, threads=2 * a.threads).changing(fewer, threads=b.threads // 2)
+                yield moved
+                yield moved.changing(more, length=2 * a.length).changing(fewer, length=-(-b.length // 2))
+            if b.length > 1:
+                yield change(more, length=2 * a.length).changing(fewer, length=-(-b.length // 2))
+
+    def _schedule(self, choices: _Choices) -> Schedule | None:
+        """The schedule that the choices stand for, or None if they are not valid or not sensible."""
+        nest, sides, target = self._nest, choices.sides, self._problem.target
+        if prod(side.threads for side in sides) not in _BLOCKS or not all(map(self._is_sensible, sides)):
+            return None
+        tilings = [self._tiling(side) for side in sides]
+        along = [tiling for tiling in tilings if tiling.within(nest.row_axes)]
+        points, shared_by = prod(t.unroll * t.vector for t in tilings), prod(side.blocks for side in sides)
+        in_registers = shared_by == 1 and not any(tiling.loops for tiling in along)
+        if points > _MAX_POINTS or (points > VECTOR_BYTES and points * len(nest.part.scalars) > _MAX_CODE):
+            return None
+        if nest.passes > 1 and shared_by > target.max_cluster:
+            return None
+        if nest.columns:
+            if not in_registers or tilings[-1] not in along:
+                return None
+            tilings = self._over_columns(tilings, nest.columns.axes)
+        schedule = Schedule(
+            "search",
+            tuple(tilings),
+            cluster=nest.passes > 1 and shared_by > 1,
+            recompute=choices.recompute and in_registers and nest.passes > 1,
+            prefetch=bool(nest.columns) and not choices.patched,
+            algorithm=Algorithm.LEAST_ARITHMETIC if in_registers and nest.passes > 1 else Algorithm.FEWEST_PASSES,
+            residences=tuple((buffer, Residence.PATCH) for buffer in self._buffers if buffer in choices.patched),
+        )
+        for level in nest.levels:
+            if sum(is_member for is_member, _ in groupby(x for _, x in thread_digits(schedule, level.axes))) > 1:
+                return None
+        return schedule if self._estimator.nest(schedule) else None
+
+    def _is_sensible(self, side: _Side) -> bool:
+        if (
+            not (side.vector and side.blocks)
+            or side.vector > VECTOR_BYTES
+            or not ix.divides(side.vector, extent(side.axes))
+        ):
+            return False
+        return side.threads * side.blocks * side.vector < 2 * self._length(side.axes)
+
+    def _tiling(self, side: _Side) -> Tiling:
+        """The side's tiling, unrolled no further than its number of tiles needs."""
+        is_static = isinstance(extent(side.axes), int)
+        turns = -(-self._length(side.axes) // (side.vector * side.threads * side.blocks))
+        unroll = -(-side.length // (side.vector * side.threads))
+        tiles = -(-turns // unroll)
+        tiling = Tiling(side.axes, side.vector, side.threads, -(-turns // tiles) if is_static else unroll)
+        if not tiling.within(self._nest.row_axes):
+            return tiling
+        return replace(tiling, blocks=side.blocks, steps=tiles if is_static else None)
+
+    def _over_columns(self, tilings: Sequence[Tiling], over: frozenset[Symbol]) -> list[Tiling]:
+        """The tilings with a loop down the columns: along their longest, in blocks enough to fill the GPU."""
+        facts, target = self._problem.facts, self._problem.target
+        looping = max((t for t in tilings if t.within(over)), key=lambda tiling: facts.hint(tiling.block_count))
+        others = prod(facts.hint(tiling.block_count) for tiling in tilings if tiling is not looping)
+        wanted = target.resident_threads // 2 // prod(tiling.threads for tiling in tilings)
+        blocks = max(1, min(facts.hint(looping.block_count), wanted // max(1, others)))
+        return [replace(t, blocks=blocks, steps=None) if t is looping else t for t in tilings]
+
+    def _with_occupancy(self, schedule: Schedule) -> Schedule:
+        """The schedule with ptxas held to the registers that the estimate counted on, and some to spare."""
+        usage = self._estimator.usage(schedule)
+        registers = max(_ROOMY_REGISTERS, int(1.25 * usage.registers))
+        return replace(schedule, occupancy=max(1, min(usage.resident, REGISTER_FILE // (registers * schedule.threads))))

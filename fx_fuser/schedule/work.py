@@ -1,0 +1,146 @@
+"""What a thread has to do for a part, before it is known how many threads there are. `cost.py` multiplies it out."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from itertools import pairwise
+
+from fx_fuser.ir import index as ix
+from fx_fuser.ir.dtypes import is_narrow_float
+from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.index import Binary, Index, Symbol
+from fx_fuser.ir.loop import scalars as sc
+from fx_fuser.ir.loop.nest import Nest
+from fx_fuser.ir.loop.scalars import Access, Accumulate, Scalar
+from fx_fuser.ir.reducers import SOFTMAX, WELFORD, Reducer
+from fx_fuser.plan.access import strides_of
+from fx_fuser.schedule.reuse import reused_values
+from fx_fuser.schedule.schedule import Tiling
+from fx_fuser.schedule.tile import Run, Tile, cursors_of
+
+_NEAR = 16  # elements; offsets this close are served by the same sectors
+_RANDOM = 1 << 40  # added to a stride, it keeps the alignment and makes neighbours far apart
+_DIVISION = 3  # instructions, by a constant
+_SHARED_DIVISION = 4  # instructions for each element, where a vector is divided by one number
+
+# For each tiling: 0 if a value is the same all along it, 1 if it changes with the vector, and 2 with each element.
+Variation = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """The accesses to one buffer whose addresses differ only by constants, and which so share their sectors."""
+
+    leader: Access
+    strides: Mapping[Symbol, float]  # in elements
+    span: int  # of the offsets that lie close together
+    repeats: tuple[float, int]  # how far apart such spans lie, and how many there are
+    runs: Mapping[Run, Variation]
+    passes: int  # that use it
+    round: int  # how many loads, one after the other, it takes
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """A thread's instructions and accesses, each with what it varies with."""
+
+    once: Mapping[Variation, float]  # if values are kept from one pass to the next
+    in_each_pass: Mapping[Variation, float]  # if they are not
+    kept: Sequence[Variation]  # the values that would be kept
+    streams: Sequence[Stream]
+
+
+def work_of(nest: Nest, tilings: Sequence[Tiling], facts: Facts) -> Work:
+    """It depends only on the tilings' axes, vectors and peeling."""
+    tile = Tile(nest.part, cursors_of(tilings, [f"dim{place}" for place in range(len(tilings))]))
+
+    def variation(needs: Set[Symbol]) -> Variation:
+        return tuple(2 if c.element in needs else int(c.slot in needs) for c in tile.cursors)
+
+    uses = _uses(nest)
+    once: dict[Variation, float] = defaultdict(float)
+    in_each_pass: dict[Variation, float] = defaultdict(float)
+
+    def count(needs: Set[Symbol], instructions: float, passes: int) -> None:
+        once[key := variation(needs)] += instructions
+        in_each_pass[key] += instructions * passes
+
+    for scalar in nest.part.scalars:
+        is_taken_in = isinstance(scalar, Accumulate) and scalar.over
+        needs = frozenset[Symbol]().union(*(tile.needs[x] for x in (scalar.operands if is_taken_in else [scalar])))
+        count(needs, _instructions(scalar, tile), 1 if is_taken_in or not scalar.axes & nest.row_axes else uses[scalar])
+    starts = [tile.place[x][0].start if isinstance(x, Access) else index for x, index in tile.index.items()]
+    for division in {atom for index in starts for atom in _divisions(index)}:
+        is_shift = isinstance(division.right, int) and division.right.bit_count() == 1
+        count(division.expr.symbols, 1 if is_shift else _DIVISION, nest.passes)
+
+    groups: dict[object, list[Access]] = defaultdict(list)
+    for access in nest.part.accesses:
+        groups[type(access), access.buffer, access.index - ix.constant_term(access.index)].append(access)
+    streams = []
+    for group in groups.values():
+        runs = {run: variation(run.needs) for run, _ in map(tile.place.__getitem__, group)}
+        rounds = 1 + any(isinstance(x, sc.Load) for x in sc.reachable(group[0].operands[1:]))
+        streams.append(Stream(group[0], _strides(group[0], facts), *_spread(group), runs, uses[group[0]] or 1, rounds))
+    kept = [variation(tile.needs[value]) for values in reused_values(nest).values() for value in values]
+    return Work(once, in_each_pass, kept, streams)
+
+
+def merge_instructions(reducer: Reducer) -> int:
+    """What it takes to make one state of two."""
+    return 9 if reducer in (SOFTMAX, WELFORD) else 6 if reducer.finds_position else 1
+
+
+def _uses(nest: Nest) -> Counter[Scalar]:
+    """In how many passes each scalar is needed."""
+    uses = Counter[Scalar]()
+    for number in range(1, nest.passes + 1):
+        is_last = number == nest.passes
+        states = [*nest.filled_in(number), *(nest.carried if is_last else ())]
+        uses.update(sc.within_pass([*(x for state in states for x in state.operands), *nest.stores * is_last]))
+    return uses
+
+
+def _instructions(scalar: Scalar, tile: Tile) -> float:
+    """For one element, apart from the instruction that moves a run."""
+    last = tile.cursors[-1]
+    match scalar:
+        case sc.Apply(op=op, operands=(_, divisor)) if op.name == "div":
+            vectors = [c for c in tile.cursors if c.element]
+            is_shared = len(vectors) == 1 and vectors[0].tiling.vector >= 4
+            return _SHARED_DIVISION if is_shared and vectors[0].element not in tile.needs[divisor] else op.cost
+        case sc.Apply(op=op):
+            return 1 if op.name in ("maximum", "minimum") else op.cost
+        case sc.Convert() | sc.Load():
+            return is_narrow_float(scalar.dtype)
+        case sc.Choose() | sc.Test() | sc.Position():
+            return 1
+        case sc.Checked():
+            return 5
+        case sc.Prefix():
+            return 2
+        case Accumulate(reducer=reducer, over=over):
+            is_batch = reducer.batches and last.tiling.vector >= 4 and last.tiling.within(over)
+            return len(scalar.terms) * merge_instructions(reducer) * (0.6 if is_batch else 1)
+    return 0
+
+
+def _divisions(index: Index) -> list[Binary]:
+    atoms = [x for x in index.atoms if isinstance(x, Binary)] if isinstance(index, ix.Expr) else []
+    return [y for x in atoms if not ix.is_size(x.expr) for y in (x, *_divisions(x.left), *_divisions(x.right))]
+
+
+def _strides(access: Access, facts: Facts) -> dict[Symbol, float]:
+    """Along an axis that an index from data follows, rows are taken to lie anywhere."""
+    strides = strides_of(access, facts)
+    looked_up = {axis for lookup in access.operands[1:] for axis in lookup.axes} - ix.symbols(access.index)
+    return {x: int(min(stride, _RANDOM)) + _RANDOM if x in looked_up else stride for x, stride in strides.items()}
+
+
+def _spread(group: Sequence[Access]) -> tuple[int, tuple[float, int]]:
+    """For the offsets -50, -1, 0, 1 and 50: spans of 3, which lie 50 apart, and there are 3 of them."""
+    offsets = sorted(ix.constant_term(access.index) for access in group)
+    starts = [offsets[0], *(b for a, b in pairwise(offsets) if b - a > _NEAR)]
+    ends = [*(a for a, b in pairwise(offsets) if b - a > _NEAR), offsets[-1]]
+    span = 1 + max(end - start for start, end in zip(starts, ends, strict=True))
+    return span, ((starts[-1] - starts[0]) / max(1, len(starts) - 1), len(starts))
