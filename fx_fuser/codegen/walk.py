@@ -173,7 +173,7 @@ class Walk:
         return self.index.builder.inside(loop, ix.symbols(counter))
 
     def _bind_slot(self, step: Index, clamp: bool = False) -> None:
-        index, tiling = self.index, self.tiling
+        index = self.index
         index.builder.bind(self.cursor.slot)
         place = self.first(step) + self.in_tile
         last = self.count - 1

@@ -93,7 +93,7 @@ def _ranked_once(
     estimator, shortest = Estimator(problem.part, target, problem.facts), in_fewest_passes(problem)
     ruled = islice((answer for answer in _by_rule(problem) if isinstance(answer, Schedule)), 1)
     usual = [Found(estimator.microseconds(schedule), schedule) for schedule in ruled]
-    if usual and estimator.is_streamlined(usual[0].schedule):
+    if usual and (usual[0].schedule.strips or estimator.is_streamlined(usual[0].schedule)):
         return ()
     to_beat = _CLEARLY * usual[0].microseconds if usual else float("inf")
     if to_beat <= floor_microseconds(problem.part, target, problem.facts) or not can_search(shortest):

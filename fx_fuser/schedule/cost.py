@@ -212,7 +212,7 @@ class _Tally:
         for run, variation in stream.runs.items():
             moves = run.length // run.width * self._times(variation)
             if is_load and not (patch and self._nest.passes == 1):
-                ahead = 2 if self._schedule.prefetch else 1
+                ahead = 2.5 if self._schedule.prefetch else 1
                 usage.registers += (
                     ahead * self._in_step(variation) * max(run.length // run.width, run.length * size / 4)
                 )

@@ -29,6 +29,7 @@ _THREADS = 256  # to start with
 _BLOCKS = range(64, 512 + 1)  # the sizes worth trying
 _POINTS = 16  # for each thread and step, to start with
 _MAX_POINTS = 64
+_MAX_COLUMNS = 24  # whose states one thread carries
 _MAX_CODE = 3000  # scalars in a thread's unrolled step, which sets the time to build
 _MAX_AXES = 6
 _LEAST_GAIN = 0.995  # for which a change is kept
@@ -137,7 +138,7 @@ class _Search:
         problem, rows, extents = self._problem, self._nest.row_axes, self._estimator.extents
         order = sorted(problem.order, key=lambda axis: ((axis in rows) == (lead in rows), axis is lead))
         box |= {axis: extents[axis] for axis in rows if self._nest.columns}
-        for axis in sorted(problem.order[::-1], key=lambda axis: axis not in rows):
+        for axis in reversed((*problem.apart_from(rows), *problem.among(rows))):
             while prod(box.values()) * 2 <= _THREADS * _POINTS and box[axis] < extents[axis]:
                 box[axis] = min(extents[axis], 2 * box[axis])
         # The axes along which the box is flat need only one tiling among them.
@@ -196,7 +197,7 @@ class _Search:
         if nest.passes > 1 and shared_by > target.max_cluster:
             return None
         if nest.columns:
-            if not in_registers or tilings[-1] not in along:
+            if not in_registers or tilings[-1] not in along or prod(t.unroll * t.vector for t in along) > _MAX_COLUMNS:
                 return None
             tilings = self._over_columns(tilings, nest.columns.axes)
         schedule = Schedule(

@@ -101,7 +101,7 @@ def test_a_split_reduction_is_two_launches_and_says_why(device):
 
 CUTS = {
     "a scan shares its kernel only with pointwise work on its result": lambda x: x.cumsum(1).sum(1),
-    "a later kernel reads its result at other indices than it is computed at": lambda x: x + x.sum(1).flip(0)[:, None],
+    "a later kernel reads its result at other indices than it is computed at": lambda x: x + x.sum(1).roll(1)[:, None],
     "a scatter can write anywhere": lambda x: x.exp().index_copy(0, torch.arange(2, device=x.device) * 3, x[:2]),
     "its result replaces an input that is still needed": lambda x: x.copy_(x.flip(0) + 1),
 }
@@ -115,7 +115,7 @@ def test_a_cut_shows_the_reason_of_the_stage_that_made_it(device, reason):
 
 def test_a_cut_shows_a_schedulers_objection(device):
     first, *_ = fx_fuser.explain(lambda x: x - x.sum(), torch.randn(1 << 20, device=device)).kernels[-2:]
-    assert any("would leave most SMs idle" in cut for cut in first.cuts), first.cuts
+    assert any("estimated to take longer" in cut for cut in first.cuts), first.cuts
 
 
 @pytest.mark.parametrize(("fn", "launches"), [(scaled_relu, 1), (broken, 2)])
