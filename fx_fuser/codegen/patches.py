@@ -33,7 +33,7 @@ class Patches:
 
     @contextmanager
     def around(self, passes: bool) -> Iterator[None]:
-        """Copy in, and afterwards out. That is done around all the `passes` over a row, or each step of the only one."""
+        """Copy in, and afterwards out: around all the `passes` over a row, or around each step of the only one."""
         frame = self._frame
         if not self._arrays or passes != (frame.nest.passes > 1):
             yield
@@ -62,7 +62,7 @@ class Patches:
         return members == len(patch.accesses) and all(run.along in inside for run in runs)
 
     def _place(self, patch: Patch, access: Access, array: str) -> InPatch:
-        """Where the access's run lies. It is in terms of the thread's digits, so unrolled copies differ by constants."""
+        """Where the access's run lies, in terms of the thread's digits, so that unrolled copies differ by constants."""
         tile, tilings = self._frame.tile, self._frame.schedule.tilings
         run, element = tile.place[access]
         at: list[Index] = []
