@@ -60,9 +60,9 @@ class Sizes:
         return not gap
 
     def _solve(self, a: Index, b: Index) -> None:
-        gap = a - b
+        unknowns = ix.symbols(gap := a - b)
         # The later argument is written in terms of the earlier.
-        for symbol in reversed([symbol for symbol in self.hints if symbol in ix.symbols(gap)]):
+        for symbol in reversed([symbol for symbol in self.hints if symbol in unknowns]):
             for rest in (gap + symbol.expr, symbol.expr - gap):
                 if symbol not in ix.symbols(rest):
                     return self._bind({symbol: rest})

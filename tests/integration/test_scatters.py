@@ -37,6 +37,16 @@ def test_a_tables_gradient_is_summed_in_float32_without_a_copy_of_the_table(fn, 
     assert not [x for x in written if x.dtype == torch.float32 and x.span == table.numel()]
 
 
+def test_a_tiny_table_takes_its_many_gradients_in_several_copies(device):
+    def build():
+        return F.embedding, [
+            (torch.randint(2, (65, 64), device=device), torch.ones(2, 4, device=device).requires_grad_())
+        ]
+
+    watch = assert_like_eager(build)
+    assert [store.buffer.span for launch in watch.launches for store in atomics(launch.bodies)] == [16 * 2 * 4]
+
+
 def copied_back(rows, order):
     return torch.empty_like(rows).index_copy_(0, order, rows)
 

@@ -149,7 +149,8 @@ def _cat(trace: Trace, tensors: Sequence[Tensor], dim: int = 0, manual_padding: 
         pairs = zip(resized(first.shape, axis, 0), resized(x.shape, axis, 0), strict=False)
         fits = x.rank == first.rank and all(trace.sizes.equate(a, b) for a, b in pairs)
         require(fits, f"shapes {list(first.shape)} and {list(x.shape)} do not join along axis {axis}")
-    return concat([x.to(common_dtype(tensors)) for x in tensors], axis)
+    dtype = common_dtype(tensors)
+    return concat([x.to(dtype) for x in tensors], axis)
 
 
 @operation("ops.triu")

@@ -29,6 +29,7 @@ from fx_fuser.passes.convert.registry import Call, aten, rule
 
 _REDUCERS = {"add": SUM, "sum": SUM, "mean": SUM, "multiply": PROD, "prod": PROD, "amax": MAX, "amin": MIN}
 _LONG_ROW = 16  # beside which a row's slot takes little memory
+_CROWD, _COPIES = 2048, 16  # additions to each row of a table, from which it has so many copies
 _LARGE_TABLE = 4096  # rows, of which a symbolic number of indices is taken to touch only a few
 
 
@@ -53,7 +54,8 @@ def add_rows(table: Value, index: Value, rows: Value) -> Value:
     """`table[index] += rows`, where `index` has an axis of one element for each that runs along a row.
 
     The sums are taken in float32. If they touch only a few rows of a 16-bit table, only those are widened: all that
-    add to one row meet in the slot of the last of them, and the table then looks its rows up.
+    add to one row meet in the slot of the last of them, and the table then looks its rows up. If thousands meet in
+    each row, they are spread over copies of the table, since atomics on one address take turns.
     """
     outer, row, count = index.shape[: index.rank - table.rank + 1], table.shape[1:], ix.product(index.shape)
 
@@ -61,6 +63,10 @@ def add_rows(table: Value, index: Value, rows: Value) -> Value:
         return [positions(shape, axis) for axis in range(len(shape) - len(row), len(shape))]
 
     columns = within_row((*outer, *row))
+    if table.dtype.is_floating_point and ix.at_most(_CROWD * table.shape[0], count):
+        copy = iota(index.shape, lambda place: ix.dot(place, contiguous_strides(index.shape)) % _COPIES)
+        copies = lift(0, compute_dtype(table.dtype)).expand([_COPIES, *table.shape])
+        return table.widen() + accumulate(copies, rows, [copy, index, *columns]).reduce(SUM, [0])
     is_few = ix.at_most(2 * count if isinstance(count, int) else _LARGE_TABLE, table.shape[0])
     if not (is_few and is_narrow_float(table.dtype) and ix.at_most(_LONG_ROW, ix.product(row))):
         return accumulate(table, rows, [index, *columns])
