@@ -9,6 +9,8 @@ REGISTER_FILE = 1 << 16  # 32-bit registers on an SM
 VECTOR_BYTES = 16  # the widest access that one thread can make
 FIRST_WITH_CLUSTERS = 90
 FIRST_WITH_VECTOR_ATOMICS = 90
+HOPPER = 90  # the one architecture with `wgmma`
+PANEL = 64  # the 16-bit elements in a line. `wgmma` takes its operands in panels of so many lines.
 
 
 @dataclass(frozen=True, slots=True)

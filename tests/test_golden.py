@@ -11,7 +11,7 @@ from fx_fuser import toolchain
 from fx_fuser.ir.tensor.printer import format_fusion
 from fx_fuser.runtime.printer import format_executable
 from fx_fuser.target import Target
-from tests.support import matmuls, programs
+from tests.support import epilogues, matmuls, programs
 from tests.support.compiling import bodies_of, executable_of, program_of, tensor
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -51,6 +51,10 @@ CASES = {
         tensor(4096, 32, 1),
         tensor(4096, 32, 1),
     ),
+    "tiles_gelu": (epilogues.linear_gelu, tensor(16384, 768), tensor(3072, 768), tensor(3072)),
+    "tiles_gate": (epilogues.gate, tensor(4000, 2048), tensor(5632, 2048), tensor(5632, 2048)),
+    "tiles_gradient": (epilogues.gelu_gradient, tensor(8192, 1024), tensor(1024, 4096), tensor(8192, 4096)),
+    "tiles_windows": (epilogues.window_odds, tensor(4096, 3, 49, 32), tensor(4096, 3, 49, 32), tensor(3, 49, 49)),
     "few_rows_float32": (torch.addmm, tensor(3072, **WIDE), tensor(2, 768, **WIDE), tensor(768, 3072, **WIDE)),
 }
 
@@ -81,4 +85,5 @@ def test_nvcc_compiles_them_in_one_file_and_keeps_every_array_in_registers(arch)
     kernels = [launch.kernel for case in CASES.values() for launch in program_of(*case, target=target).launches]
     report = toolchain.compile_only(list({kernel.name: kernel for kernel in kernels}.values()), target)
     frames = dict(re.findall(r"Function properties for (fused\w+)\s+(\d+) bytes stack frame", report))
+    assert "Performance Loss" not in report  # as when ptxas serializes wgmma
     assert frames == {kernel.name: "0" for kernel in kernels}

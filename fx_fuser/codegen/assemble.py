@@ -10,11 +10,12 @@ from string import Template
 
 from fx_fuser.codegen.kernel import Kernel
 from fx_fuser.codegen.lower import Body
-from fx_fuser.codegen.parameters import SizeSource, Source
+from fx_fuser.codegen.parameters import MapSource, SizeSource, Source
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.loop.part import Part
+from fx_fuser.ir.loop.scalars import Buffer
 from fx_fuser.ir.tensor.nodes import Node
 
 _PARAMETER_BYTES = 3800  # CUDA allows 4 KB
@@ -85,6 +86,12 @@ class Launch:
     def parts(self) -> list[Part]:
         return [body.part for body in self.bodies]
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        """Those that it is given, by a pointer or a tensor map."""
+        sources = (x.matrices.buffer if isinstance(x, MapSource) else x for x in self.arguments)
+        return [source for source in sources if isinstance(source, Buffer)]
+
 
 def assemble(bodies: Sequence[Body], labels: Mapping[Node, str], facts: Facts, releases: bool) -> list[Launch]:
     """The launches that run these independent bodies. `labels` names the user's op behind each node.
@@ -104,7 +111,7 @@ def _groups(bodies: Sequence[Body], facts: Facts) -> Iterator[list[Body]]:
     for place, body in enumerate(bodies):
         greedy = body.shared_bytes > _LIGHT_SHARED_BYTES and facts.hint(body.schedule.blocks) > 256
         appetite = body.shared_bytes.bit_length() if greedy else 0
-        alone = body.cluster > 1 or body.nest.columns is not None
+        alone = body.cluster > 1 or body.nest.columns is not None or body.schedule.feed
         kinds.setdefault(place if alone else (body.schedule.threads, appetite), []).append(body)
     for kind in kinds.values():
         group: list[Body] = []
@@ -140,7 +147,7 @@ def _launch(bodies: Sequence[Body], labels: Mapping[Node, str], releases: bool) 
             body if body.waits_itself else replace(body, text=_HANDSHAKES[False, False] + body.text) for body in bodies
         ]
     entry = _single(bodies[0], labels) if len(bodies) == 1 else _dispatch(bodies, labels)
-    threads, occupancy = bodies[0].schedule.threads, min(body.schedule.occupancy for body in bodies)
+    threads, occupancy = bodies[0].schedule.launched_threads, min(body.schedule.occupancy for body in bodies)
     template = Template(
         _KERNEL.format(
             preamble=entry.preamble,

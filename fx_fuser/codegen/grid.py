@@ -19,7 +19,7 @@ class Grid:
     def __init__(self, schedule: Schedule, walks: Sequence[Walk], index: IndexPrinter, reduced: frozenset[Symbol]):
         self._schedule, self._walks, self._index, self._builder = schedule, walks, index, index.builder
         # A cluster is neighbouring blocks, so the digits that it reduces over come last.
-        in_order = walks[::-1] if schedule.strips else walks
+        in_order = walks[::-1] if schedule.banded else walks
         self._by_block = sorted(in_order, key=lambda walk: schedule.cluster and walk.tiling.within(reduced))
         self._block = ix.axis_symbol("block", schedule.blocks).expr
         self.lap: Index = ix.axis_symbol("lap", schedule.tiles + 1).expr if schedule.persistent_blocks else 0
@@ -31,16 +31,14 @@ class Grid:
 
     def locate(self) -> None:
         """Give the digits that never change their values, and start the walks that need no others."""
-        walks = self._walks
         self._builder.let("int", "thread", Code("thread_index()"))
         if self._schedule.backwards and self._schedule.has_patches:  # within a patch the order stays
             self._builder.let(self._index.type, "tile", self._index(self._schedule.tiles - 1 - self._block))
             self._take_apart_tile("tile")
         elif not self.lap:
             self._take_apart_tile("block")
-        digits = [*(w.warp for w in walks), *(w.thread for w in walks)]
-        self._take_apart("thread", digits, [*(w.tiling.warps for w in walks), *(w.tiling.threads for w in walks)])
-        self._open([walk for walk in walks if not (self.lap and walk.block)])
+        self._take_apart_thread()
+        self._open([walk for walk in self._walks if not (self.lap and walk.block)])
 
     @contextmanager
     def tiles(self) -> Iterator[None]:
@@ -80,6 +78,11 @@ class Grid:
         self._builder.let(self._index.type, "tile", self._index(self._tile(lap)))
         self._take_apart_tile("tile")
         self._open([walk for walk in self._walks if walk.block])
+
+    def _take_apart_thread(self) -> None:
+        walks = self._walks
+        digits = [*(w.warp for w in walks), *(w.thread for w in walks)]
+        self._take_apart("thread", digits, [*(w.tiling.warps for w in walks), *(w.tiling.threads for w in walks)])
 
     def _take_apart_tile(self, name: str) -> None:
         self._take_apart(name, [w.block for w in self._by_block], [w.tiling.block_count for w in self._by_block])

@@ -18,6 +18,7 @@ def index_type(part: Part, facts: Facts) -> str:
     """The C++ type of a part's indices: `int` if no index, and no step on the way to one, can overflow it."""
     magnitudes: list[Index | None] = [extent(part.axes), *(check.extent for check in part.find(Checked))]
     magnitudes += [size for index in part.indices for size in _magnitudes(index)]
+    magnitudes += [buffer.span for product in part.products for buffer in product.reads]
     spans = [buffer.span for buffer in part.writes if facts.hint(buffer.span) <= _NARROW_LIMIT]
 
     def is_narrow(size: Index) -> bool:

@@ -12,6 +12,7 @@ from fx_fuser.ir.tensor.build import represent
 
 DEVICE_HEADERS = Path(__file__).with_name("device")
 LAUNCH_HEAD = struct.Struct("@QQ")  # the number of blocks, and the stream
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64  # a kernel that takes tensor maps takes them first
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,10 @@ class Kernel:
     cluster: int = 1
 
     @property
+    def takes_tensor_maps(self) -> bool:
+        return self.signature.startswith(f"{TENSOR_MAP_BYTES}s")
+
+    @property
     def launch_format(self) -> str:
         """The `struct` format of a launch: its head, and then the arguments."""
         return LAUNCH_HEAD.format + self.signature
@@ -34,8 +39,8 @@ class Kernel:
 @cache
 def prelude() -> str:
     """The device library as one text, which nvcc, NVRTC and the emulator all take."""
-    order = ("hardware", "types", "memory", "shared", "index", "math", "special", "random", "reduce", "sort", "matmul")
-    paths = (DEVICE_HEADERS / f"{name}.cuh" for name in order)
+    order = "hardware hopper types memory shared index math special random reduce sort matmul tiles"
+    paths = (DEVICE_HEADERS / f"{name}.cuh" for name in order.split())
     return "\n".join([*_switches(), *(path.read_text() for path in paths)])
 
 

@@ -33,6 +33,10 @@ class LibraryLaunch:
     def parts(self) -> list[Part]:
         return [self.part]
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [*self.part.reads, *self.part.writes]
+
 
 def library_launch(part: Part) -> LibraryLaunch:
     """The call for a part that stores a `LibraryProduct`. Its axes are a batch if it has one, and then m, n and k."""

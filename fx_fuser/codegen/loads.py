@@ -80,6 +80,8 @@ class Loads:
         if patch := self._values.patched.get(run):
             guards = [joined(" && ", [*mask, *patch.guards])] if mask or patch.guards else []
             return code("read_patch<{}>({})", widths, joined(", ", [self._values.address(run, tile), *guards]))
+        if run.buffer.role == "product":
+            return code("read_patch<{}>({})", widths, self._values.address(run, tile))
         return code("load<{}>({})", widths, joined(", ", [self._values.address(run, tile), *mask]))
 
     def copy(self, run: Run, tile: Tile, destination: Code) -> None:

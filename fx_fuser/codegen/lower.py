@@ -1,7 +1,7 @@
 """The one lowering: any nest, under any valid schedule, to statements.
 
     start the loads that run ahead; run the prologue, if there is one
-    for each of the block's tiles, if it is persistent:
+    for each of the block's tiles, if it is persistent, or each strip of a large matmul's tiles:
         for each step along the kept axes:
             for each pass over the row:
                 for each step along it:   load; compute; give the collective its share; in the last pass, store
@@ -31,14 +31,16 @@ from fx_fuser.codegen.printer import format_statements
 from fx_fuser.codegen.rows import RowKeeper
 from fx_fuser.codegen.statements import Call, Code, Comment, Scope
 from fx_fuser.codegen.stores import Writer
+from fx_fuser.codegen.strips import Strips
 from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.facts import Facts
-from fx_fuser.ir.loop.nest import Nest
+from fx_fuser.ir.loop.nest import Nest, Refusal
 from fx_fuser.ir.loop.part import Part
 from fx_fuser.ir.loop.scalars import Load
+from fx_fuser.schedule.panels import tiled_under
 from fx_fuser.schedule.patches import holds_whole_row
 from fx_fuser.schedule.residence import residences
 from fx_fuser.schedule.resources import buffer_bytes
@@ -85,7 +87,9 @@ class _Lowering:
     """Writes the loops of one part, and calls on its collective, loads and stores at each point of them."""
 
     def __init__(self, part: Part, schedule: Schedule, values: Values) -> None:
-        nest = nest_under(part, schedule)
+        tiled = tiled_under(part, schedule) if schedule.feed else None
+        assert not isinstance(tiled, Refusal), tiled.reason
+        nest = nest_under(tiled.epilogue if tiled else part, schedule)
         assert isinstance(nest, Nest), nest.reason
         self.nest, self.values, self.loads = nest, values, Loads(values)
         cursors = cursors_of(schedule.tilings, schedule.names)
@@ -96,9 +100,11 @@ class _Lowering:
         adjoining = [c for c in cursors if schedule.has_patches and holds_whole_row(nest, c.tiling)]
         self.walks = [Walk(c, values.index, backwards, streams and c is cursors[-1], c in adjoining) for c in cursors]
         self.frame = Frame(nest, schedule, self.tile, self.walks, values, self.loads)
-        self.grid = Grid(schedule, self.walks, values.index, nest.row_axes)
         self.patches = Patches(self.frame)
         self.collective = collective_for(self.frame)
+        self.grid = Grid(schedule, self.walks, values.index, nest.row_axes)
+        if tiled:
+            self.grid = Strips(self.frame, tiled, self._runs(Residence.NEXT_STRIP))
         self.keeper = RowKeeper(nest, schedule, self.tile, self.walks, self.loads, values)
         ahead = self.grid.at_turn
         self.ring = Ring(self._runs(Residence.RING), ahead, schedule, self.loads, values)

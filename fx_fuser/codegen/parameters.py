@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from fx_fuser.codegen.kernel import TENSOR_MAP_BYTES
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype
 from fx_fuser.ir.index import Index
+from fx_fuser.ir.loop.product import Matrices
 from fx_fuser.ir.loop.scalars import Argument, Buffer
 
 _SCALAR_FORMATS = {"bool": "?", "u8": "B", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "float": "f", "double": "d"}
@@ -25,7 +27,14 @@ class DivisorSource:
     value: Index
 
 
-Source = Buffer | Argument | SizeSource | DivisorSource
+@dataclass(frozen=True, slots=True)
+class MapSource:
+    """An operand that TMA copies. The host passes a tensor map of it."""
+
+    matrices: Matrices
+
+
+Source = Buffer | Argument | SizeSource | DivisorSource | MapSource
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +76,12 @@ class Parameters:
         return self._known[source].name
 
     def in_order(self) -> tuple[Parameter, ...]:
-        """The parameters as a reader expects them: input pointers, output pointers, and then numbers."""
-        return tuple(sorted(self._known.values(), key=lambda p: (p.format != "P", p.name.startswith("out"))))
+        """The parameters as a reader expects them: tensor maps, input pointers, output pointers, and then numbers."""
+
+        def rank(x: Parameter) -> tuple[bool, ...]:
+            return not isinstance(x.source, MapSource), x.format != "P", x.name.startswith("out")
+
+        return tuple(sorted(self._known.values(), key=rank))
 
     def _describe(self, source: Source) -> tuple[str, str, str]:
         """A source's C type, the stem of its name, and its `struct` format."""
@@ -79,6 +92,8 @@ class Parameters:
                 return f"const {C_NAMES[dtype]}*", "in", "P"
             case Argument(dtype=dtype):
                 return register_type(dtype), "scalar", _SCALAR_FORMATS[register_type(dtype)]
+            case MapSource():
+                return "const __grid_constant__ TensorMap", "map", f"{TENSOR_MAP_BYTES}s"
             case SizeSource():
                 return self._index_type, "size", "i" if self._index_type == "int" else "q"
         return "Divisor", "by", "iIi"

@@ -9,10 +9,11 @@ from fx_fuser.codegen.library import LibraryLaunch, library_launch
 from fx_fuser.codegen.lower import lower
 from fx_fuser.codegen.overlap import Overlap
 from fx_fuser.ir.facts import Facts
+from fx_fuser.ir.loop.part import Part
 from fx_fuser.ir.tensor.nodes import Fusion, Node
 from fx_fuser.plan import Plan, plan
 from fx_fuser.schedule import default_schedule
-from fx_fuser.schedule.merging import objection
+from fx_fuser.schedule.merging import Judge, estimated_gain, objection
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Schedule
@@ -43,9 +44,20 @@ def compile_fusion(
     misaligned: Collection[int] = (),
     choose: Chooser = default_schedule,
     overlap: Overlap = Overlap(),  # noqa: B008
+    judge: Judge = estimated_gain,
 ) -> Program:
     """Plan, schedule and lower a fusion. The result is right for all sizes that meet the conditions left in `facts`."""
-    planned = plan(fusion, facts, lambda x, *halves: objection(Problem(x, target, facts.scratch()), halves), misaligned)
+
+    def trial(part: Part) -> Problem:
+        return Problem(part, target, facts.scratch())
+
+    planned = plan(
+        fusion,
+        facts,
+        lambda x, *halves: objection(trial(x), halves),
+        misaligned,
+        lambda x, apart: judge(trial(x), apart),
+    )
     waves = planned.waves
     temporaries = [buffer.number for wave in waves for part in wave for buffer in part.writes if buffer.role == "tmp"]
     numbers = count(max(temporaries, default=-1) + 1)

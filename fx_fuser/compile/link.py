@@ -7,7 +7,7 @@ import torch
 
 from fx_fuser.codegen.assemble import Launch
 from fx_fuser.codegen.library import LibraryLaunch
-from fx_fuser.codegen.parameters import DivisorSource, SizeSource, Source
+from fx_fuser.codegen.parameters import DivisorSource, MapSource, SizeSource, Source
 from fx_fuser.compile.fusion import Program
 from fx_fuser.ir.index import Index, Shape, Symbol
 from fx_fuser.ir.loop.scalars import Argument, Buffer
@@ -57,7 +57,7 @@ def link(program: Program, guards: ex.Guards) -> ex.Executable:
 
 def _steps(launches: Sequence[Launch | LibraryLaunch], results: Mapping[str, ex.Allocate]) -> Iterator[ex.Step]:
     """A tensor is allocated before the first launch that uses it, and a temporary is freed after the last."""
-    used = [list(dict.fromkeys(_buffers(launch))) for launch in launches]
+    used = [list(dict.fromkeys(launch.buffers)) for launch in launches]
     last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers if buffer.role == "tmp"}
     pending = {str(x): ex.Allocate(str(x), x.dtype, (_formula(x.span),), (1,)) for x in last_use} | dict(results)
     for number, (launch, buffers) in enumerate(zip(launches, used, strict=True)):
@@ -65,12 +65,6 @@ def _steps(launches: Sequence[Launch | LibraryLaunch], results: Mapping[str, ex.
         yield launch_step(launch) if isinstance(launch, Launch) else _library_step(launch)
         yield from (ex.Free(str(buffer)) for buffer in buffers if last_use.get(buffer) == number)
     yield from pending.values()  # the results that have no elements
-
-
-def _buffers(launch: Launch | LibraryLaunch) -> Sequence[Buffer]:
-    if isinstance(launch, LibraryLaunch):
-        return launch.part.reads + launch.part.writes
-    return [argument for argument in launch.arguments if isinstance(argument, Buffer)]
 
 
 def _library_step(launch: LibraryLaunch) -> ex.CallLibrary:
@@ -97,6 +91,10 @@ def _argument(source: Source) -> ex.KernelArgument:
             return ex.Size(_formula(value))
         case DivisorSource(value):
             return ex.Divisor(_formula(value))
+        case MapSource(x):
+            size = x.buffer.dtype.itemsize
+            sizes, strides = (x.elements, x.lines, x.count), (x.line_stride * size, x.matrix_stride * size)
+            return ex.TensorMap(str(x.buffer), _formula(x.offset * size), _formulas(sizes), _formulas(strides))
         case _:
             assert_never(source)
 

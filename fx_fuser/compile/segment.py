@@ -12,7 +12,7 @@ import torch
 from fx_fuser.codegen.overlap import Overlap
 from fx_fuser.compat.gc import collector_paused
 from fx_fuser.compat.logs import output_code
-from fx_fuser.compile.autotune import fastest_schedule
+from fx_fuser.compile.autotune import fastest_schedule, timed_gain
 from fx_fuser.compile.check_results import verified
 from fx_fuser.compile.failures import report_failure
 from fx_fuser.compile.variants import Variant, compile_variant
@@ -25,6 +25,7 @@ from fx_fuser.runtime import arguments as args
 from fx_fuser.runtime.devices import Launcher, Runner, device_of
 from fx_fuser.runtime.dispatch import Dispatcher
 from fx_fuser.schedule import default_schedule
+from fx_fuser.schedule.merging import Judge, estimated_gain
 from fx_fuser.schedule.together import Chooser
 from fx_fuser.toolchain import carried
 
@@ -111,8 +112,10 @@ class CompiledSegment:
         """The variant that such a call would get next. Nothing is built or kept."""
         verify(self.fusion)
         device, choose = self.device.device, self._choose
+        judge: Judge = estimated_gain
         if self.options.autotune and device.type == "cuda":
             choose = partial(fastest_schedule, device=device, compiler=self.options.compiler)
+            judge = partial(timed_gain, device=device, compiler=self.options.compiler)
         return compile_variant(
             self.fusion,
             self.labels,
@@ -123,6 +126,7 @@ class CompiledSegment:
             choose,
             self.overlap,
             for_all_sizes,
+            judge,
         )
 
     def add(self, variant: Variant, launchers: Sequence[Launcher]) -> None:

@@ -17,6 +17,7 @@ from fx_fuser.ir.tensor.specialize import specialize
 from fx_fuser.runtime.arguments import tensor_inputs
 from fx_fuser.runtime.executable import Executable
 from fx_fuser.runtime.guards import admits
+from fx_fuser.schedule.merging import Judge, estimated_gain
 from fx_fuser.schedule.together import Chooser
 from fx_fuser.target import VECTOR_BYTES, Target
 
@@ -61,6 +62,7 @@ def compile_variant(
     choose: Chooser,
     overlap: Overlap = Overlap(),  # noqa: B008
     for_all_sizes: bool = False,
+    judge: Judge = estimated_gain,
 ) -> Variant:
     """The next variant of a fusion, which serves a call with these sizes and these misaligned inputs."""
 
@@ -71,7 +73,7 @@ def compile_variant(
         empty = frozenset(x for x in _extents(fusion) if not facts.at_most(1, ix.substitute(x, forms)))
         narrowed, renamed = specialize(fusion, forms, empty) if forms else (fusion, {node: node for node in labels})
         new_labels = {renamed[node]: label for node, label in labels.items() if node in renamed}
-        program = compile_fusion(narrowed, target, facts, new_labels, misaligned, choose, overlap)
+        program = compile_fusion(narrowed, target, facts, new_labels, misaligned, choose, overlap, judge)
         conditions = [*(symbol.expr - 1 for symbol in own), *facts.conditions, *within]
         guards = guards_for(fusion, narrowed, forms, conditions, misaligned)
         guards = replace(guards, misalignment="all" if deterministic else "any")

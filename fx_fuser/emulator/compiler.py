@@ -15,7 +15,7 @@ from fx_fuser.toolchain import cache, carried, toolkit
 from fx_fuser.toolchain.workspace import open_library, workspace
 
 HOST_HEADERS = Path(__file__).with_name("host")
-KERNEL_HEADERS = ("interface", "libm", "twins")
+KERNEL_HEADERS = ("interface", "libm", "twins", "hopper_twins")
 RUNTIME_HEADERS = (
     "interface",
     "special",
@@ -24,6 +24,8 @@ RUNTIME_HEADERS = (
     "ordering",
     "global_memory",
     "threads",
+    "mbarriers",
+    "tensor_cores",
     "division",
     "launch",
 )

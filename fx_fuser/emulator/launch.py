@@ -5,7 +5,7 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 
-from fx_fuser.codegen.kernel import LAUNCH_HEAD, Kernel
+from fx_fuser.codegen.kernel import LAUNCH_HEAD, TENSOR_MAP_BYTES, Kernel
 from fx_fuser.emulator import compiler
 from fx_fuser.emulator.errors import DeviceAssertionError, EmulatorError
 from fx_fuser.emulator.memory import Region, accessible_regions
@@ -100,6 +100,11 @@ def build(kernels: Sequence[Kernel]) -> list[Callable[[bytes], None]]:
         for kernel, entry in zip(new, compiler.entries(new, "-O0"), strict=True):
             _launchers[kernel] = _Launcher(kernel, entry)
     return [_launchers[kernel] for kernel in kernels]
+
+
+def tensor_map(address: int, *sizes_and_strides: int) -> bytes:
+    """What `toolchain.tensor_map` gives on a GPU: an `FxfTensorMap` of host/interface.h."""
+    return struct.pack("@P5q", address, *sizes_and_strides).ljust(TENSOR_MAP_BYTES, b"\0")
 
 
 def _require_launchable(kernel: Kernel) -> None:

@@ -1,6 +1,6 @@
 """From a functional ATen graph to one that calls kernels: partition, convert, compile, replace."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,13 @@ from fx_fuser.ir.tensor.nodes import Fusion
 from fx_fuser.options import Options, Settings
 from fx_fuser.passes import pipeline
 from fx_fuser.passes.convert import Conversion, Converter
+from fx_fuser.passes.convert.matmuls import MANY_ROWS
 from fx_fuser.passes.partition import Segment, partition
+from fx_fuser.passes.partition.matmuls import with_leading_matmuls
 from fx_fuser.passes.replace import FunctionStep, replace
 from fx_fuser.runtime.arguments import read_size
+from fx_fuser.runtime.devices import device_of
+from fx_fuser.target import HOPPER
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +77,7 @@ def fuse_segments(
     pool = pool or SegmentPool()
     compiled, family, hints = pool.compiled, pool.family, dict[Hashable, int]()
     steps: list[fx.Node | FusedSegment] = []
-    for step in partition(graph, lambda node: node not in refusals):
+    for step in _cut(graph, converter, refusals):
         if isinstance(step, fx.Node):
             steps.append(step)
             continue
@@ -96,6 +100,17 @@ def fuse_segments(
     _tell_overlaps(graph, steps, guarded and context.role in ("inference", "forward"), pool.told)
     running = replace([step if isinstance(step, fx.Node) else _call(step) for step in steps])
     return FusedGraph(running, tuple(steps), refusals), family.requests_at(hints)
+
+
+def _cut(graph: fx.Graph, converter: Converter, refusals: Mapping[fx.Node, str]) -> list[fx.Node | Segment]:
+    def is_fusible(node: fx.Node) -> bool:
+        return node not in refusals
+
+    def may_tile(node: fx.Node) -> bool:
+        is_large = refusals.get(node) is MANY_ROWS and converter.may_tile(node)
+        return is_large and device_of(node.meta["val"].device).target.arch == HOPPER
+
+    return with_leading_matmuls(partition(graph, is_fusible), may_tile, is_fusible)
 
 
 def _tell_overlaps(

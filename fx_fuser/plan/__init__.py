@@ -21,6 +21,7 @@ from fx_fuser.plan.rewrites.one_hot import sum_one_hot
 from fx_fuser.plan.rewrites.prologues import with_prologues
 from fx_fuser.plan.rewrites.rotations import with_rolls_in_stores
 from fx_fuser.plan.rewrites.scatter_chains import share_buffers
+from fx_fuser.plan.rewrites.tiled import Gain, tile_matmuls
 from fx_fuser.plan.rewrites.unrolling import refine, unroll_repeats, with_whole_words, without_equal_pieces
 from fx_fuser.plan.seed import Seed
 
@@ -44,8 +45,10 @@ class Plan:
         return "\n".join(lines)
 
 
-def plan(fusion: Fusion, facts: Facts, objection: Objection, misaligned: Collection[int] = ()) -> Plan:
-    """`misaligned` names the inputs that cannot take vector accesses."""
+def plan(
+    fusion: Fusion, facts: Facts, objection: Objection, misaligned: Collection[int] = (), gain: Gain | None = None
+) -> Plan:
+    """`misaligned` names the inputs that cannot take vector accesses. With no `gain`, no matmul is tiled."""
     axes = Axes()
     seed = Seed(fusion, misaligned, axes, facts)
     flow = Dataflow(_prepared(part, axes, facts) for part in seed.parts)
@@ -56,6 +59,7 @@ def plan(fusion: Fusion, facts: Facts, objection: Objection, misaligned: Collect
     cuts = merge(flow, kept, objection, axes)
     absorb_matmuls(flow, kept, objection, axes, facts)
     write_in_place(flow, write_backs)
+    cuts |= tile_matmuls(flow, kept, gain, axes, facts) if gain else {}
 
     def refined(part: Part) -> list[Part]:
         """The part's pieces. No generic scheduler takes two levels, so a piece that has two must be accepted anew."""
@@ -81,6 +85,6 @@ def _space_library_calls(flow: Dataflow) -> None:
     """Make a library call's operands only after the call before, so that one decoded weight is alive at a time."""
     calls = [slot for slot, part in flow.parts.items() if part.library]
     for earlier, later in pairwise(calls):
-        for slot in (*flow.before[later], later):
+        for slot in (*flow.before[later], later) if flow.before[later] else ():
             if slot > earlier:
                 flow.order(earlier, slot)

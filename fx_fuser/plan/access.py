@@ -1,10 +1,10 @@
 """How a part's accesses move through memory: their bytes, their strides, and the order of axes that suits them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
-from fx_fuser.ir.index import Symbol
+from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.loop.part import address_axes, extent
 from fx_fuser.ir.loop.scalars import Access, Load, Lookup, Store
 
@@ -49,3 +49,16 @@ def memory_order(axes: Sequence[Symbol], accesses: Iterable[Access], facts: Fact
         inner = (place for place, other in enumerate(order) if outside(axis, other) > 0)
         order.insert(next(inner, len(order)), axis)
     return tuple(order)
+
+
+def dense_digits(index: Index, axes: Sequence[Symbol], facts: Facts) -> Mapping[Symbol, Index] | None:
+    """Each axis's stride, if the index numbers the points without gaps, as `8 * i + j` does for `j < 8`."""
+    strides = {axis: ix.stride_of(index, axis) or 0 for axis in axes}
+    expected: Index = 1
+    for axis in sorted(
+        axes, key=lambda axis: (facts.hint(strides[axis]), strides[axis] != 1, facts.hint(extent([axis])))
+    ):
+        if strides[axis] != expected:
+            return None
+        expected *= extent([axis])
+    return strides if index == ix.total(axis.expr * stride for axis, stride in strides.items()) else None

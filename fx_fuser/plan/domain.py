@@ -1,6 +1,6 @@
 """Reshaping a part's iteration domain: splitting, joining and unrolling its axes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, permutations
 
@@ -57,8 +57,7 @@ def simplify(part: Part, axes: Axes) -> Part:
     An axis is split where an index divides it: `x[i // 4]` over `i < 12` becomes `x[a]` over `a < 3, b < 4`. Axes that
     every index walks as one are joined: `x[4 * a + b]` becomes `x[i]`.
     """
-    while found := next(_factors(part), None):
-        part, _, _ = split(part, *found, axes)
+    part = split_for(part, _indices, axes)
     inside = dict(_joinable(part))
     if not inside:
         return part
@@ -74,13 +73,20 @@ def simplify(part: Part, axes: Axes) -> Part:
     return part.rewrite([joined.get(axis, axis) for axis in part.axes if axis not in inside], indices)
 
 
+def split_for(part: Part, indices: Callable[[Part], Iterable[Index]], axes: Axes) -> Part:
+    """The part with its axes split until these indices of it need no division, as far as that can be."""
+    while found := next(_factors(part, indices(part)), None):
+        part, _, _ = split(part, *found, axes)
+    return part
+
+
 def _indices(part: Part) -> list[ix.Expr]:
     return [index for index in part.indices if isinstance(index, ix.Expr)]
 
 
-def _factors(part: Part) -> Iterator[tuple[Symbol, Index]]:
+def _factors(part: Part, indices: Iterable[Index]) -> Iterator[tuple[Symbol, Index]]:
     """The splits that would remove a division: for `(2 * i) // 8` over `i < 12`, the axis `i` and the factor 4."""
-    pending = [atom for index in _indices(part) for atom in index.atoms]
+    pending = [atom for index in indices if isinstance(index, ix.Expr) for atom in index.atoms]
     for atom in pending:
         if not isinstance(atom, Binary) or not isinstance(atom.left, ix.Expr):
             continue

@@ -75,7 +75,7 @@ def merge(flow: Dataflow, kept: Collection[Buffer], objection: Objection, axes: 
 def merge_pair(first: Part, second: Part, axes: Axes) -> Part | Refusal:
     """One part with the stores of both, where `second` may read what `first` writes."""
     if first.library or second.library:
-        return Refusal("a matmul of more than a few rows is a call to the library")
+        return Refusal("the matmul is a call to the library")
     if first.scatters or (second.scatters and not _feeds_scatter(first, second)):
         return Refusal("a scatter can write anywhere, so it runs after its tensor is filled and before that is read")
     if _scans(second) or (_scans(first) and not _finishes(second, first)):

@@ -27,6 +27,7 @@ from fx_fuser.ir.tensor.nodes import (
     Scatter,
     Sort,
     Where,
+    axes_of,
 )
 from fx_fuser.ir.traversal import postorder
 
@@ -39,6 +40,8 @@ _MAX_COPIES = 64  # of a value's code in one consumer
 _LEAST_STAGE = 128  # elements for each partial result, which makes its traffic negligible
 _MAX_REPETITION = 4 * MAX_REPETITION
 _COSTLY = 12  # instructions
+_LOOKUP = 80  # what an index's load and check, and the wait for it, are worth in instructions
+_MANY_REPEATS = 32
 _LAUNCH_INSTRUCTIONS = 1 << 28  # about what the GPU executes in the time of a few launches
 _INSTRUCTIONS_PER_BYTE = 8  # what it executes while it moves a byte
 
@@ -63,6 +66,7 @@ class _Use:
     repeats: float = 1  # how often each element is computed
     lookups: float = 1  # how often gathers fetch each element, on average. Unlike a broadcast, each goes to memory.
     is_broadcast: bool = False  # the root's own consumers read each of its elements several times
+    varies_last: bool = True  # no broadcast runs along the last axis, where a thread would compute it only once
 
 
 def reduced_count(node: Reduce | MatMul) -> ix.Index:
@@ -208,7 +212,11 @@ def _through(node: Node, place: int, use: _Use, routes: dict[tuple[int, Node], i
     if isinstance(node, Reindex | Concat):
         route = routes.setdefault((use.route, node), len(routes) + 1)
         spread = _count(node, facts) / max(1, _count(node.operands[0], facts)) if isinstance(node, Reindex) else 1
-        return replace(use, route=route, repeats=use.repeats * max(1, spread))
+        last = axes_of(node.shape)[-1:]
+        is_flat = spread > 1 and isinstance(node, Reindex) and all(ix.symbols(x).isdisjoint(last) for x in node.index)
+        return replace(
+            use, route=route, repeats=use.repeats * max(1, spread), varies_last=use.varies_last and not is_flat
+        )
     if isinstance(node, Reduce | MatMul) and not _needs_own_loop(node):
         return replace(use, copies=use.copies * facts.hint(reduced_count(node)))
     return use
@@ -230,6 +238,8 @@ def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, beside: frozenset[N
         return True  # as a loop, it can share its rows with those consumers
     if isinstance(node, Cast) and isinstance(node.operands[0], Scan):
         return node.dtype.itemsize < node.operands[0].dtype.itemsize  # the scan then stores fewer bytes
+    if isinstance(node, Gather) and any(use.varies_last and use.repeats >= _MANY_REPEATS for use in uses):
+        return count * repeats * _LOOKUP > _LAUNCH_INSTRUCTIONS  # such as the biases that all windows share
     if repeats >= 4:
         finishes_reduction = any(isinstance(s, Reduce) and _count(s, facts) == count for s in cone.sources)
         if finishes_reduction or (cone.cost >= _COSTLY and cone.cost * count * repeats > _LAUNCH_INSTRUCTIONS):

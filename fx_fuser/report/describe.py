@@ -78,7 +78,10 @@ class _Description:
                 self._makers.setdefault(node, set()).add(len(self.steps))
             if isinstance(launch, LibraryLaunch):
                 op, lines = f"aten.{launch.function}.default", source_lines(nodes)
-                self.steps.append(LibraryCall(op=op, reason=MANY_ROWS, lines=lines, after=tuple(sorted(after))))
+                cut = served.program.plan.cuts.get(writes[0])
+                self.steps.append(
+                    LibraryCall(op=op, reason=cut.reason if cut else MANY_ROWS, lines=lines, after=tuple(sorted(after)))
+                )
                 continue
             schedules = [body.schedule for body in launch.bodies]
             kernel = KernelLaunch(

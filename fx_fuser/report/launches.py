@@ -55,7 +55,9 @@ def bytes_moved(launch: Launch, facts: Facts) -> int:
     """What the accesses touch. A tensor that is read at several indices still comes from memory once."""
     touched = Counter[tuple[Buffer, bool]]()
     for part in (piece for whole in launch.parts for piece in (*whole.prologue, whole)):
-        for access in (access for access in part.accesses if access.buffer.role != "shared"):
+        for x in (operand for product in part.products for operand in (product.left, product.right)):
+            touched[x.buffer, False] += facts.hint(x.count * x.lines * x.elements) * x.buffer.dtype.itemsize
+        for access in (access for access in part.accesses if not access.buffer.is_on_chip):
             touched[access.buffer, isinstance(access, Store)] += traffic(access, facts)
     return sum(min(count, facts.hint(buffer.span) * buffer.dtype.itemsize) for (buffer, _), count in touched.items())
 

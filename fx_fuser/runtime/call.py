@@ -43,7 +43,7 @@ def call_lines(executable: Executable, device_index: int | None, guarded: bool) 
 
 def pack(launch: ex.LaunchKernel, names: Mapping[str, Any]) -> bytes:
     """One launch as its launcher takes it, given values for the names that a call would have."""
-    values = eval(_launch_values(launch, {}), {"divisor": divisor_fields, **names})
+    values = eval(_launch_values(launch, {}), {"divisor": divisor_fields, "tensor_map": toolchain.tensor_map, **names})
     return struct.pack(launch.kernel.launch_format, *values)
 
 
@@ -109,6 +109,9 @@ def _argument(argument: ex.KernelArgument, pooled: Mapping[str, int]) -> str:
             return str(value)
         case ex.Divisor(value):
             return f"*divisor({value})"
+        case ex.TensorMap(tensor, offset, sizes, strides):
+            start = _argument(ex.Address(tensor), pooled) + f" + {offset}" * (offset != 0)
+            return f"tensor_map({', '.join(map(str, (start, *sizes, *strides)))})"
         case _:
             assert_never(argument)
 

@@ -24,8 +24,8 @@ class Device(Protocol):
 
     device: torch.device
     target: Target
-    # What a generated call uses: `empty(shape, strides, dtype)`, `current_stream(index)`, `current_device()` and
-    # `library(function, *operands, out=...)`.
+    # What a generated call uses: `empty(shape, strides, dtype)`, `current_stream(index)`, `current_device()`,
+    # `library(function, *operands, out=...)` and `tensor_map(address, *sizes, *strides)`.
     functions: dict[str, Callable[..., Any]]
 
     def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]: ...
@@ -53,7 +53,11 @@ class Gpu:
             l2_bytes=gpu.L2_cache_size,
             max_cluster=toolchain.largest_cluster(device, arch, shared_bytes),
         )
-        self.functions = {**cuda_functions(), "library": operator.call}
+        self.functions: dict[str, Callable[..., Any]] = {
+            **cuda_functions(),
+            "library": operator.call,
+            "tensor_map": toolchain.tensor_map,
+        }
 
     def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]:
         return toolchain.build(kernels, self.target, compiler)
@@ -74,6 +78,7 @@ class Emulated:
             "current_stream": lambda index: 0,
             "current_device": lambda: None,
             "library": self._library,
+            "tensor_map": emulator.tensor_map,
         }
 
     def build(self, kernels: Sequence[Kernel], compiler: CompilerName) -> Sequence[Launcher]:

@@ -84,7 +84,17 @@ class Divisor:
     value: Formula
 
 
-KernelArgument: TypeAlias = Address | HostScalar | Size | Divisor
+@dataclass(frozen=True, slots=True)
+class TensorMap:
+    """A batch of matrices within a tensor, described for TMA. The offset and the strides are in bytes."""
+
+    tensor: str
+    offset: Formula
+    sizes: Formulas  # elements in a line, lines in a matrix, and matrices
+    strides: Formulas  # of the lines and of the matrices
+
+
+KernelArgument: TypeAlias = Address | HostScalar | Size | Divisor | TensorMap
 
 
 @dataclass(frozen=True, slots=True)

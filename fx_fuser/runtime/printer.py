@@ -53,6 +53,8 @@ def _argument(argument: ex.KernelArgument) -> str:
             return str(value)
         case ex.Divisor(value):
             return f"divisor({value})"
+        case ex.TensorMap(tensor, offset, sizes, strides):
+            return f"tensor_map({tensor}, {_layout(sizes, strides)}, offset={offset})"
         case _:
             assert_never(argument)
 

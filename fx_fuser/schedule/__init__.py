@@ -28,6 +28,7 @@ from fx_fuser.schedule.schedulers import (
     reduction,
     scan,
     sort,
+    tiles,
     transpose,
 )
 from fx_fuser.schedule.search import Found, can_search, search
@@ -93,7 +94,7 @@ def _ranked_once(
     estimator, shortest = Estimator(problem.part, target, problem.facts), in_fewest_passes(problem)
     ruled = islice((answer for answer in _by_rule(problem) if isinstance(answer, Schedule)), 1)
     usual = [Found(estimator.microseconds(schedule), schedule) for schedule in ruled]
-    if usual and (usual[0].schedule.strips or estimator.is_streamlined(usual[0].schedule)):
+    if usual and (usual[0].schedule.banded or estimator.is_streamlined(usual[0].schedule)):
         return ()
     to_beat = _CLEARLY * usual[0].microseconds if usual else float("inf")
     if to_beat <= floor_microseconds(problem.part, target, problem.facts) or not can_search(shortest):
@@ -106,7 +107,8 @@ def _by_rule(problem: Problem) -> Iterator[Schedule | Refusal]:
     if isinstance(shortest.outcome, Refusal):
         yield shortest.outcome
         return
-    for answer in (answer for propose in SCHEDULERS for answer in propose(shortest)):
+    asked = (tiles.propose,) if problem.part.products else SCHEDULERS  # no other can run a product
+    for answer in (answer for propose in asked for answer in propose(shortest)):
         yield fitted(problem, answer)
 
 

@@ -57,6 +57,8 @@ def _is_possible(residence: Residence, load: Load, nest: Nest, schedule: Schedul
             return is_plain and any(cursor.tiling is rows and cursor.slot in run.needs for cursor in tile.cursors)
         case Residence.NEXT_STEP:
             return _streams(load, nest, schedule, tile)
+        case Residence.NEXT_STRIP:
+            return is_plain and schedule.feed is not None and load.depth == 0 and bool(run.needs)
         case Residence.RING:
             can_copy = run.width * run.buffer.dtype.itemsize >= _ASYNC_BYTES or lies_in_one_word(run)
             return can_copy and load.mask is TRUE and _streams(load, nest, schedule, tile)

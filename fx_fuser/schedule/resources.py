@@ -7,6 +7,7 @@ from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.ir.loop.nest import Nest, Sorting
 from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Prefix
 from fx_fuser.schedule import fragments
+from fx_fuser.schedule.panels import Tiled, tiled_under
 from fx_fuser.schedule.patches import Patch, patches_of
 from fx_fuser.schedule.residence import residences
 from fx_fuser.schedule.rewrites import suited
@@ -22,6 +23,8 @@ def shared_bytes(nest: Nest, schedule: Schedule, patches: Sequence[Patch] | None
     for first, own in zip(nest.part.prologue, schedule.prologues, strict=False):
         sizes += [buffer_bytes(buffer) for buffer in first.writes]
         sizes += [shared_bytes(x, own) for x in [nest_under(suited(first, own), own)] if isinstance(x, Nest)]
+    if schedule.feed and isinstance(tiled := tiled_under(nest.part, schedule), Tiled):
+        sizes += [tiled.ring_bytes(schedule.stages), tiled.strip_bytes]
     states = nest.part.reductions
     if isinstance(level := nest.rows, Sorting):  # the team along its row also reduces the ranks
         states, slots = [], team_shape(schedule, level.axes).slots

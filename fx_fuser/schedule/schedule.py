@@ -9,6 +9,9 @@ from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.loop.nest import Nest, Refusal, nest_of
 from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.ir.loop.scalars import Buffer
+from fx_fuser.target import PANEL
+
+STRIP_ROWS = 16  # what one warp holds of a `wgmma`'s 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +81,7 @@ class Residence(Enum):
     STAGED = "staged"  # a row that takes several steps waits in shared memory for all its passes
     NEXT_ROW = "a row ahead"  # loaded into registers while the row before is worked on
     NEXT_STEP = "a step ahead"  # likewise, one step ahead along the row
+    NEXT_STRIP = "a strip ahead"  # likewise, while a tile is multiplied or the strip before is finished
     RING = "in a ring"  # copied to shared memory, `Schedule.stages` steps ahead along the row
     PATCH = "in a patch"  # the block moves it through shared memory in the tensor's own order: see patches.py
 
@@ -87,6 +91,26 @@ class Algorithm(Enum):
 
     FEWEST_PASSES = "fewest passes"  # Welford's variance and the online softmax, for rows that are costly to walk
     LEAST_ARITHMETIC = "least arithmetic"  # plain sums and maxima, for rows that are in registers
+
+
+class Feed(Enum):
+    """What brings a large matmul's operands to shared memory. That decides a tile's rows and a block's threads."""
+
+    TMA = "fed by TMA"
+    THREADS = "fed by its threads"
+
+    @property
+    def slabs(self) -> int:
+        """How many panels of the left operand a tile has."""
+        return 2 if self is Feed.TMA else 1
+
+    @property
+    def rows(self) -> int:
+        return self.slabs * PANEL
+
+    @property
+    def threads(self) -> int:
+        return 384 if self is Feed.TMA else 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,9 +125,9 @@ class Schedule:
     cluster: bool = False
     staged: bool = False  # every operand that can be is `Residence.STAGED`
     recompute: bool = False  # keep only the packed inputs between passes, and not what was computed from them
-    prefetch: bool = False  # every operand that can be is `Residence.NEXT_ROW`
+    prefetch: bool = False  # every operand that can be is `Residence.NEXT_ROW`, or with a feed is asked of L2 early
     backwards: bool = False  # start at the end, where the kernel before left data in L2
-    strips: bool = False  # neighbouring blocks differ in the first tiling, so one strip of columns is walked at a time
+    banded: bool = False  # neighbouring blocks differ in the first tiling, so one band of columns is walked at a time
     occupancy: int = 0  # blocks per SM that the register count must allow
     algorithm: Algorithm = Algorithm.FEWEST_PASSES
     residences: tuple[tuple[Buffer, Residence], ...] = ()  # for single operands, before `staged` and `prefetch`
@@ -111,6 +135,7 @@ class Schedule:
     persistent_blocks: int | None = None  # launch only so many, each of which walks over several tiles
     filler: bool = False  # its blocks are brief, so in a shared launch they go last and fill the gaps
     tensor_cores: bool = False  # a matmul's sums are taken by `mma.sync`: see fragments.py
+    feed: Feed | None = None  # for a part with products. The tilings then describe one warp's strip: see panels.py
     prologues: tuple["Schedule", ...] = ()  # one for each part of the prologue
     labels: tuple[str, ...] = ()  # names for the tilings, where the usual ones would mislead
 
@@ -119,9 +144,16 @@ class Schedule:
         return prod(tiling.warps * tiling.threads for tiling in self.tilings)
 
     @property
+    def launched_threads(self) -> int:
+        return self.feed.threads if self.feed else self.threads
+
+    @property
     def tiles(self) -> Index:
-        """How many blocks the tilings have together."""
-        return ix.product(tiling.block_count for tiling in self.tilings)
+        """How many blocks the tilings have together, or with a feed, how many tiles their strips make."""
+        counts = [tiling.block_count for tiling in self.tilings]
+        if self.feed:
+            counts[-2] = ix.ceil_div(self.tilings[-2].extent, self.feed.rows)
+        return ix.product(counts)
 
     @property
     def blocks(self) -> Index:
@@ -144,13 +176,14 @@ class Schedule:
         )
 
     def __str__(self) -> str:
-        named = ("cluster", "staged", "recompute", "prefetch", "backwards", "strips")
+        named = ("cluster", "staged", "recompute", "prefetch", "backwards", "banded")
         flags = [name for name in named if getattr(self, name)]
-        flags += ["tensor cores"] * self.tensor_cores
+        flags += ["tensor cores"] * self.tensor_cores + ([self.feed.value] if self.feed else [])
         flags += [f"{self.persistent_blocks} persistent blocks"] if self.persistent_blocks else []
-        flags += [f"a ring of {self.stages} steps"] if Residence.RING in dict(self.residences).values() else []
         patched = sum(residence is Residence.PATCH for _, residence in self.residences)
         flags += [f"{patched} in patches"] if patched else []
+        has_ring = Residence.RING in dict(self.residences).values() or self.feed is Feed.TMA
+        flags += [f"a ring of {self.stages} steps"] * has_ring
         lines = [f"  {name}: {tiling}" for name, tiling in zip(self.names, self.tilings, strict=True)]
         return "\n".join([", ".join([self.scheduler, *flags]), *lines])
 

@@ -69,7 +69,9 @@ class _Choices:
 def can_search(problem: Problem) -> bool:
     """Whether the estimate knows this kind of part. A row that must stay on chip needs a constant length."""
     part, nest = problem.part, problem.outcome
-    if not isinstance(nest, Nest) or nest.groups or part.sorts or part.scatters or part.prologue or has_matmul(part):
+    if not isinstance(nest, Nest) or nest.groups or part.sorts or part.scatters or part.prologue:
+        return False
+    if has_matmul(part) or part.products:
         return False
     if not any(map(part.covers, part.find(Load))):  # nothing streams through it, so memory does not set its time
         return False

@@ -64,5 +64,7 @@ def _weight_bytes(problem: Problem) -> int:
 
 def _streamed_buffers(problem: Problem) -> list[Buffer]:
     """The large tensors of a part that moves more than L2 keeps. A matmul is never turned, and has none."""
+    if problem.part.products:
+        return []
     is_large = problem.moved_bytes > problem.target.l2_bytes // 2 and not roles_of(problem.part)
     return [access.buffer for access in problem.major] if is_large else []

@@ -13,14 +13,15 @@ from fx_fuser.ir.loop.matmul import roles_of
 from fx_fuser.ir.loop.nest import Nest, Reducing, Refusal, Scanning, Sorting, nest_of
 from fx_fuser.ir.loop.part import Part
 from fx_fuser.schedule.fragments import LANES_ALONG_K, LANES_ALONG_N
+from fx_fuser.schedule.panels import tiled_under
 from fx_fuser.schedule.patches import holds_whole_row
 from fx_fuser.schedule.residence import loops_along_rows, rows_tiling
 from fx_fuser.schedule.resources import shared_bytes
 from fx_fuser.schedule.rewrites import suited
-from fx_fuser.schedule.schedule import Residence, Schedule, Tiling, nest_under
+from fx_fuser.schedule.schedule import STRIP_ROWS, Feed, Residence, Schedule, Tiling, nest_under
 from fx_fuser.schedule.split import unfinished
 from fx_fuser.schedule.teams import team_shape, thread_digits
-from fx_fuser.target import WARP, Target
+from fx_fuser.target import HOPPER, WARP, Target
 
 _MAX_THREADS = 1024
 
@@ -43,6 +44,8 @@ def validate(part: Part, schedule: Schedule, target: Target, facts: Facts | None
     _check_prologues(part, schedule, target, facts)
     if schedule.tensor_cores:
         _check_tensor_cores(nest, schedule)
+    if schedule.feed or part.products:
+        _check_products(part, schedule, target)
     _check_peeling(nest, schedule)
     _check_residences(nest, schedule)
     if schedule.has_patches:
@@ -159,6 +162,28 @@ def _check_tensor_cores(nest: Nest, schedule: Schedule) -> None:
         not (schedule.cluster or k.peel is not None or any(t.loops for t in (*batch, m, n))),
         "with tensor cores there is no cluster, no peeling, and no loop but that along k",
     )
+
+
+def _check_products(part: Part, schedule: Schedule, target: Target) -> None:
+    _require(bool(schedule.feed and part.products), "a schedule has a feed exactly if its part has large matmuls")
+    _require(target.arch == HOPPER and len(schedule.tilings) == 4, "a feed takes sm_90 and four tilings")
+    *outer, row, _ = schedule.tilings
+    is_strip = schedule.threads == WARP and row.tile == STRIP_ROWS and row.vector == 1
+    _require(is_strip and all(t.tile == t.vector == 1 for t in outer), f"a strip is {STRIP_ROWS} rows, for one warp")
+    is_plain = not any(t.loops or t.blocks or t.peel is not None for t in schedule.tilings)
+    _require(
+        is_plain
+        and not (schedule.cluster or schedule.backwards or schedule.banded or schedule.staged or part.prologue),
+        "the tiles are walked by the feed, so the schedule has no loop, cluster, peeling or staging of its own",
+    )
+    _require(all(x is Residence.NEXT_STRIP for _, x in schedule.residences), "an epilogue loads at most a strip ahead")
+    is_ring = schedule.stages > 1 and schedule.persistent_blocks is not None and schedule.occupancy == 1
+    is_single = schedule.stages == 1 and schedule.persistent_blocks is None
+    _require(
+        is_ring if schedule.feed is Feed.TMA else is_single, "TMA, and only TMA, feeds a ring in a persistent block"
+    )
+    if isinstance(tiled := tiled_under(part, schedule), Refusal):
+        raise ScheduleError(tiled.reason)
 
 
 def _check_peeling(nest: Nest, schedule: Schedule) -> None:

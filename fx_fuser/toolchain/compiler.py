@@ -7,7 +7,7 @@ from typing import Protocol
 
 from fx_fuser.codegen.kernel import Kernel, prelude
 from fx_fuser.errors import ToolchainError
-from fx_fuser.target import Target
+from fx_fuser.target import HOPPER, Target
 
 Launcher = Callable[[bytes], int]
 
@@ -48,6 +48,11 @@ def arch_to_build(arch: int, known: Callable[[], Collection[int]]) -> int:
     """
     base = arch - arch % 10
     return arch if arch == base or arch in known() else base
+
+
+def arch_name(arch: int) -> str:
+    """What a compiler calls the architecture. `wgmma` needs "90a", which runs on the same GPUs as "90"."""
+    return f"{arch}a" if arch == HOPPER else str(arch)
 
 
 def starts_early(target: Target) -> bool:

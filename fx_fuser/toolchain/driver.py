@@ -8,12 +8,13 @@ from functools import cache
 
 import torch
 
-from fx_fuser.codegen.kernel import LAUNCH_HEAD, Kernel
+from fx_fuser.codegen.kernel import LAUNCH_HEAD, TENSOR_MAP_ALIGNMENT, Kernel
 from fx_fuser.errors import ToolchainError
 from fx_fuser.target import Target
 from fx_fuser.toolchain.compiler import starts_early
 
 MAX_BLOCKS = 2**31 - 1
+FIRST_PARAMETER = 0x210  # its place in the constant bank of sm_90, in which a tensor map is aligned
 
 # From cuda.h.
 INVALID_VALUE = 1
@@ -68,12 +69,14 @@ class _Call:
         array = (Attribute * 2)(*attributes)
         self.config = Config(0, (1, 1), (kernel.threads, 1, 1), kernel.shared_bytes, None, array, len(attributes))
 
-        packed = struct.calcsize("@" + kernel.signature)
+        lead = -FIRST_PARAMETER % TENSOR_MAP_ALIGNMENT if kernel.takes_tensor_maps else 0
+        packed = lead + struct.calcsize("@" + kernel.signature)
         end = _parameter_bytes(function) if hasattr(driver(), "cuFuncGetParamInfo") else packed  # from CUDA 12.4 on
         if (packed + 7) // 8 != (end + 7) // 8:  # `struct` leaves out the padding at the end
             raise ToolchainError(f"the signature of {kernel.name} does not match its parameters")
-        self.buffer, self.size = ctypes.create_string_buffer(LAUNCH_HEAD.size + max(end, packed)), c_size_t(end)
-        start = ctypes.addressof(self.buffer) + LAUNCH_HEAD.size
+        room, self.size = ctypes.create_string_buffer(LAUNCH_HEAD.size + max(end, packed)), c_size_t(end)
+        self.buffer = (ctypes.c_char * (len(room) - lead)).from_buffer(room, lead)
+        start = ctypes.addressof(room) + LAUNCH_HEAD.size
         extra = (c_void_p * 5)(BUFFER_POINTER, start, BUFFER_SIZE, ctypes.addressof(self.size), END)
         self.arguments = (byref(self.config), function, None, extra if end else None)
 
@@ -93,7 +96,7 @@ class DriverLauncher:
         if not 0 < blocks <= MAX_BLOCKS:
             return INVALID_CONFIGURATION if blocks else 0
         try:
-            context = _current_context()
+            context = current_context()
             place = (context, threading.get_ident())
             if place not in self.calls:
                 self.calls[place] = _Call(self._function(context), self.kernel, self.target)
@@ -130,7 +133,7 @@ def primary_context(index: int) -> c_void_p:
     return context
 
 
-def _current_context() -> int | None:
+def current_context() -> int | None:
     """A new thread has no context. The runtime would give it one by itself; the driver does not."""
     context = c_void_p()
     if driver().cuCtxGetCurrent(byref(context)) or not context:

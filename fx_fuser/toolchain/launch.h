@@ -62,11 +62,11 @@ inline cudaError_t enqueue(const void* kernel, LaunchPlan& plan, const char* buf
 
 constexpr size_t aligned(size_t offset, size_t alignment) { return (offset + alignment - 1) / alignment * alignment; }
 
-// Where each parameter lies in the buffer.
+// Where each parameter lies in the buffer, counted from the end of its header.
 template <typename... Parameters>
 struct LaunchLayout {
   size_t offsets[sizeof...(Parameters) + 1] = {};
-  size_t end = sizeof(LaunchHeader);
+  size_t end = 0;
 
   constexpr LaunchLayout() {
     int next = 0;
@@ -78,9 +78,10 @@ template <size_t BufferBytes, typename... Parameters>
 int launch_kernel(void (*kernel)(Parameters...), LaunchPlan& plan, const char* buffer) {
   constexpr LaunchLayout<Parameters...> layout;
   // Python's `struct` leaves out the padding at the end.
-  static_assert(aligned(layout.end, 8) == aligned(BufferBytes, 8), "the signature does not match the parameters");
+  static_assert(sizeof(LaunchHeader) + aligned(layout.end, 8) == aligned(BufferBytes, 8), "the signature does not match the parameters");
   void* arguments[sizeof...(Parameters) + 1] = {};
-  for (size_t i = 0; i != sizeof...(Parameters); ++i) arguments[i] = const_cast<char*>(buffer) + layout.offsets[i];
+  char* const first = const_cast<char*>(buffer) + sizeof(LaunchHeader);
+  for (size_t i = 0; i != sizeof...(Parameters); ++i) arguments[i] = first + layout.offsets[i];
   const cudaError_t error = enqueue(reinterpret_cast<const void*>(kernel), plan, buffer, arguments);
   if (error != cudaSuccess) cudaGetLastError();  // or torch would report it again, against its next kernel
   return error;

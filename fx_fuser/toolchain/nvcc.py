@@ -15,7 +15,7 @@ from typing import ClassVar
 from fx_fuser.codegen.kernel import Kernel
 from fx_fuser.target import Target
 from fx_fuser.toolchain import toolkit
-from fx_fuser.toolchain.compiler import Launcher, arch_to_build, device_source, refusal, starts_early
+from fx_fuser.toolchain.compiler import Launcher, arch_name, arch_to_build, device_source, refusal, starts_early
 from fx_fuser.toolchain.toolkit import Toolkit
 from fx_fuser.toolchain.workspace import open_library, workspace
 
@@ -115,7 +115,7 @@ class Nvcc:
 
 def flags(arch: int) -> list[str]:
     return [
-        f"-gencode=arch=compute_{arch},code=sm_{arch}",
+        f"-gencode=arch=compute_{arch_name(arch)},code=sm_{arch_name(arch)}",
         "-std=c++17",
         "--fmad=false",
         "--expt-relaxed-constexpr",

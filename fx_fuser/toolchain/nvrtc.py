@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from fx_fuser.codegen.kernel import Kernel
 from fx_fuser.errors import ToolchainError
 from fx_fuser.target import Target
-from fx_fuser.toolchain.compiler import Launcher, arch_to_build, device_source, refusal
+from fx_fuser.toolchain.compiler import Launcher, arch_name, arch_to_build, device_source, refusal
 from fx_fuser.toolchain.driver import DriverLauncher
 
 
@@ -60,7 +60,7 @@ def find_nvrtc() -> Nvrtc:
 
 
 def flags(arch: int) -> list[str]:
-    return [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--fmad=false", "-default-device", "-w"]
+    return [f"--gpu-architecture=sm_{arch_name(arch)}", "--std=c++17", "--fmad=false", "-default-device", "-w"]
 
 
 def _fetch(program: Any, get_size: Any, get: Any) -> bytes:

@@ -13,7 +13,7 @@ from fx_fuser.ir.layout import overlaps
 from fx_fuser.ir.reducers import PROD, SUM
 from fx_fuser.ir.tensor.build import IllFormed, require
 from fx_fuser.ir.tensor.nodes import Node, Scatter
-from fx_fuser.passes.convert.matmuls import MATMULS, why_library
+from fx_fuser.passes.convert.matmuls import MANY_ROWS, MATMULS, is_worth_tiling, why_library
 from fx_fuser.passes.convert.registry import COMPLEX_RULES, RULES, aten, has_rule, is_view
 from fx_fuser.passes.convert.sizes import SizeTranslator, expression, find_sources, measured_nodes
 from fx_fuser.passes.convert.translator import Conversion, Translator, fixed_offset, is_complex, tensors_of
@@ -55,6 +55,10 @@ class Converter:
             self._refusals[node] = self._find_refusal(node)
         return self._refusals[node]
 
+    def may_tile(self, node: fx.Node) -> bool:
+        """Whether the node is a large matmul that converts, though it is not to be put off like fusible work."""
+        return self.refusal(node) is MANY_ROWS and is_worth_tiling(node) and not self._rule_refusal(node)
+
     def _find_refusal(self, node: fx.Node) -> str | None:
         if node.target is operator.getitem and isinstance(node.args[0], fx.Node):
             if node.args[0].op != "call_function":
@@ -70,6 +74,9 @@ class Converter:
             return f"{NO_RULE} on {'complex' if is_complex(node) else 'real'} numbers"
         if node.target in MATMULS and "val" in node.meta and (reason := why_library(node)):
             return reason
+        return self._rule_refusal(node)
+
+    def _rule_refusal(self, node: fx.Node) -> str | None:
         if node in self._measured:
             return "the size of its result is known only once it has run"
         try:

@@ -13,7 +13,8 @@ MATMULS = frozenset(
     op.default
     for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten._weight_int8pack_mm)
 )
-MANY_ROWS = f"it has more than {FEW_ROWS} rows and columns"
+MANY_ROWS = f"it has more than {FEW_ROWS} rows and columns, and no epilogue that would repay a kernel of ours"
+LEAST_TILED = 1 << 19  # elements of a result
 _MAY_BECOME_FEW = 4 * FEW_ROWS  # a symbolic row count up to this is likely a batch of decoding requests
 _NO_CODES = (*MATMUL_DTYPES, torch.float64, torch.int64, torch.bool)  # values, indices and masks
 
@@ -27,6 +28,18 @@ def why_library(node: fx.Node) -> str | None:
     if len(sides) < 2 or any(hint(x) <= (FEW_ROWS if isinstance(x, int) else _MAY_BECOME_FEW) for x in sides):
         return None
     return None if not isinstance(sides[0], int) and _has_quantized_weight(node) else MANY_ROWS
+
+
+def is_worth_tiling(node: fx.Node) -> bool:
+    """Whether a large matmul could be one of ours: of 16 bits, with a result whose traffic is worth saving."""
+    result = node.meta["val"]
+    return result.dtype in (torch.bfloat16, torch.float16) and hint(result.numel()) >= LEAST_TILED
+
+
+def is_awkward(node: fx.Node) -> bool:
+    """Whether a matmul's rows do not start at multiples of 16 bytes, which makes the library's kernels slow."""
+    matrices = (x for source in (node, *node.all_input_nodes) if (x := source.meta["val"]).ndim >= 2)
+    return any(hint(stride) > 1 and hint(stride) % 8 for x in matrices for stride in x.stride()[-2:])
 
 
 def _has_quantized_weight(node: fx.Node) -> bool:

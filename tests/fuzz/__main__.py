@@ -27,7 +27,9 @@ def parse():
     parser.add_argument("--first", type=int, default=0, help="the number of the first program, to repeat one")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--ways", type=int, default=1, help="choices of schedules and target for each program")
-    parser.add_argument("--matmuls", action="store_true", help="draw programs that are mostly matmuls of few rows")
+    parser.add_argument(
+        "--matmuls", choices=("few", "many"), help="draw programs that are mostly matmuls of so many rows"
+    )
     parser.add_argument("--compiler", choices=get_args(CompilerName), default="nvrtc", help="on a GPU")
     parser.add_argument("--shrink", type=float, default=20, metavar="SECONDS", help="to spend on each failure")
     options = parser.parse_args()

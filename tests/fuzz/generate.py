@@ -18,21 +18,21 @@ _OTHERS = (torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch
 _MAX_GROWTH = 4  # of a value, over the first input
 
 
-def generate(seed, calls=1, decodes=False):
-    """A program that `decodes` starts from a few rows, and is mostly matmuls."""
-    return Draft(random.Random(seed), calls, decodes).finish()
+def generate(seed, calls=1, rows=None):
+    """With `rows`, which is "few" or "many", a program starts from so many rows and is mostly matmuls."""
+    return Draft(random.Random(seed), calls, rows).finish()
 
 
 class Draft:
-    def __init__(self, rng, calls, decodes):
-        self.rng, self.decodes = rng, decodes
+    def __init__(self, rng, calls, rows):
+        self.rng, self.rows = rng, rows
         self.scopes = [namespace("cpu") for _ in range(calls)]
         self.inputs, self.lines, self.values = [], [], []
         self.differentiates = rng.random() < 0.15
         self.special = rng.random() < 0.05
-        self.dtype = rng.choice(matmuls.DTYPES) if decodes else self.any_dtype()
-        shapes = self._few_rows(calls) if decodes else self._first_shapes(calls)
-        self.limit = max(20_000 if decodes else 2000, _MAX_GROWTH * max(map(math.prod, shapes)))
+        self.dtype = rng.choice(matmuls.DTYPES[: 3 if rows == "many" else None]) if rows else self.any_dtype()
+        shapes = self._matmul_rows(calls) if rows else self._first_shapes(calls)
+        self.limit = max(20_000 if rows else 2000, _MAX_GROWTH * max(map(math.prod, shapes)))
         self.values.append(self.input(shapes, self.dtype))
 
     def any_dtype(self):
@@ -50,11 +50,14 @@ class Draft:
             if (budget == 600 or budget // 8 < max(counts)) and max(counts) <= budget:
                 return tuple(map(tuple, (shape, *others)))
 
-    def _few_rows(self, calls):
+    def _matmul_rows(self, calls):
         rng = self.rng
         form = rng.choices(((), ("rows",), ("rows", 1), (1, "rows"), (2, "rows"), (5, "rows")), (2, 10, 1, 1, 2, 1))[0]
-        depths = [rng.choice(matmuls.DEPTHS) for _ in range(calls if rng.random() < 0.3 else 1)] * calls
-        return tuple((*(rng.choice(matmuls.ROWS) if n == "rows" else n for n in form), k) for k in depths[:calls])
+        counts, choices = (
+            (matmuls.ROWS, matmuls.DEPTHS) if self.rows == "few" else (matmuls.MANY_ROWS, matmuls.DEPTHS[:-4])
+        )
+        depths = [rng.choice(choices) for _ in range(calls if rng.random() < 0.3 else 1)] * calls
+        return tuple((*(rng.choice(counts) if n == "rows" else n for n in form), k) for k in depths[:calls])
 
     def input(self, shapes, dtype=None, constant=False, **given_traits):
         """A new input, in a random layout. A `constant` one has no gradient."""
@@ -111,10 +114,10 @@ class Draft:
     def finish(self):
         rng = self.rng
         moves, weights = zip(
-            *MOVES, *((move, n * (20 if self.decodes else 0.2)) for move, n in matmuls.MOVES), strict=True
+            *MOVES, *((move, n * (20 if self.rows else 0.2)) for move, n in matmuls.MOVES), strict=True
         )
         weights = [weight * rng.choice((0.1, 1, 1, 4)) for weight in weights]  # so that programs differ in kind
-        length = rng.choice((2, 3, 4, 5, 6, 8, 12)) + self.decodes
+        length = rng.choice((2, 3, 4, 5, 6, 8, 12)) + bool(self.rows)
         while len(self.lines) < length:
             sizes = len(self.inputs), len(self.lines), len(self.values)
             try:

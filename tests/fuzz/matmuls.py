@@ -7,6 +7,7 @@ import torch
 from tests.fuzz import moves
 
 ROWS = (1, 1, 1, 2, 2, 3, 4, 5, 7, 8, 9, 12, 16, 16, 17, 24)
+MANY_ROWS = (17, 24, 32, 49, 64, 72, 130)
 DEPTHS = (1, 2, 5, 8, 16, 24, 32, 33, 48, 64, 64, 72, 96, 100, 128, 128, 192, 203, 256, 256, 384, 520, 1024, 2560)
 DTYPES = (torch.bfloat16, torch.bfloat16, torch.float16, torch.float32)
 _WIDTHS = (1, 2, 3, 8, 12, 16, 17, 24, 32, 37, 40, 48, 64, 72, 96, 128, 130, 200, 256)

@@ -3,7 +3,7 @@
 import random
 import traceback
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from unittest import mock
@@ -22,12 +22,14 @@ from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.decompose import decompositions
 from fx_fuser.passes.graph.aliases import written_by
 from fx_fuser.runtime import arguments as args
+from fx_fuser.schedule.schedule import Feed
 from fx_fuser.target import VECTOR_BYTES
 from tests.fuzz import compare
 from tests.fuzz.compare import Mismatch, Outcome
 from tests.fuzz.generate import generate
 from tests.fuzz.program import Program, spelled
 from tests.fuzz.schedules import TARGETS, chooser
+from tests.support.epilogues import always_tiled
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -39,6 +41,7 @@ class Way:
     schedules: str = "default"  # or "proposal", or "random"
     target: str = "own"
     seed: int = 0
+    tiled: bool = False  # large matmuls get our kernels, however little that gains
 
 
 @dataclass(frozen=True)
@@ -76,19 +79,20 @@ class Untraceable(Exception):
     """PyTorch itself cannot make a right graph of the program."""
 
 
-def draw(seed, ways=1, decodes=False):
+def draw(seed, ways=1, rows=None):
     """One program, to be run in several ways. With more than one, the first is how a user would run it."""
     rng = random.Random(f"ways of {seed}")
     route, dynamic = rng.choices(
         (("make_fx", False), ("make_fx", True), *(("torch.compile", d) for d in (False, True, None))), (87, 8, 2, 2, 1)
     )[0]
-    program = generate(seed, 1 if dynamic is False else rng.choice((2, 3, 3, 6)), decodes)
+    program = generate(seed, 1 if dynamic is False else rng.choice((2, 3, 3, 6)), rows)
     route = "torch.compile" if program.calls_custom_ops else route  # `functionalize` alone cannot wrap them
-    cases = [Case(program, Way(route, dynamic))] if ways > 1 else []
+    tiled = rows == "many"
+    cases = [Case(program, Way(route, dynamic, tiled=tiled))] if ways > 1 else []
     while len(cases) < ways:
         schedules = rng.choice(("default", "proposal", "random"))
         target = rng.choice(("own", *TARGETS))
-        cases.append(Case(program, Way(route, dynamic, schedules, target, rng.randrange(1000))))
+        cases.append(Case(program, Way(route, dynamic, schedules, target, rng.randrange(1000), tiled)))
     return cases
 
 
@@ -103,11 +107,12 @@ def run(cases, compiler="auto", tally=None):
     """The failures among these cases. `tally` counts what was tested."""
     tally = Counter() if tally is None else tally
     trials = [_Trial(case, Options(compiler=compiler), tally) for case in cases]
-    for trial in trials:
-        trial.attempt(trial.compile)
-    _build(trials)
-    for trial in trials:
-        trial.attempt(trial.judge)
+    with always_tiled() if any(case.way.tiled for case in cases) else nullcontext():
+        for trial in trials:
+            trial.attempt(trial.compile)
+        _build(trials)
+        for trial in trials:
+            trial.attempt(trial.judge)
     return [trial.failure for trial in trials if trial.failure]
 
 
@@ -246,6 +251,7 @@ class _Trial:
             self.tally[f"{schedule.scheduler} schedules"] += 1
             for flag in ("cluster", "staged", "backwards", "tensor_cores", "prologues"):
                 self.tally[f"schedules with {flag}"] += bool(getattr(schedule, flag))
+            self.tally["schedules fed by TMA"] += schedule.feed is Feed.TMA
             self.tally["schedules with peel"] += schedule.tilings[-1].peel is not None
 
 

@@ -35,7 +35,7 @@ def chooser(kind, rng, chosen):
         schedule = proposed[0] if kind == "default" else rng.choice(proposed)
         if kind == "random" and schedule.scheduler == "few_rows" and rng.random() < 0.7:
             schedule = _varied(problem, schedule, rng) or schedule
-        elif kind == "random":
+        elif kind == "random" and not schedule.feed:
             schedule = random_schedule(problem, rng) or schedule
         chosen.append(schedule)
         return schedule

@@ -25,6 +25,14 @@ def test_random_programs_agree_with_eager(first):
     assert tally["unchecked results"] * 8 < tally["exact results"]
 
 
+@pytest.mark.parametrize(("rows", "scheduler"), [("few", "few_rows"), ("many", "tiles")])
+def test_random_matmuls_agree_with_eager(rows, scheduler):
+    tally = Counter()
+    failures = run([case for seed in range(8) for case in draw(seed, rows=rows)], tally=tally)
+    assert not failures, "\n".join(map(str, failures))
+    assert tally[f"{scheduler} schedules"] >= 3
+
+
 def test_a_seed_gives_one_program():
     assert draw(7, ways=3) == draw(7, ways=3) != draw(8, ways=3)
 

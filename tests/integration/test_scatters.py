@@ -107,15 +107,15 @@ def test_rows_are_added_in_vectors(dtype, device):
 def test_neighbouring_threads_add_to_neighbouring_addresses(arch, elements):
     edges = tensor(50_000, dtype=torch.int64)
     *_, body = bodies_of(program_of(spread, tensor(9000, 128, dtype=torch.float32), edges, edges, target=Target(arch)))
-    assert atomics([body]) and body.schedule.tilings[-1].vector == elements and not body.schedule.strips
+    assert atomics([body]) and body.schedule.tilings[-1].vector == elements and not body.schedule.banded
 
 
-def test_many_edges_take_a_computed_table_from_memory_a_strip_at_a_time():
+def test_many_edges_take_a_computed_table_from_memory_a_band_at_a_time():
     def fn(a, b, source, target):
         return spread((a * b.exp()).tanh(), source, target)
 
     nodes, edges = tensor(100_000, 128, dtype=torch.float32), tensor(1_500_000, dtype=torch.int64)
     program = program_of(fn, nodes, torch.empty_like(nodes), edges, torch.empty_like(edges))
     *_, body = bodies_of(program)
-    assert body.schedule.strips and sum(load.dtype == torch.float32 for load in body.part.find(Load)) == 1
+    assert body.schedule.banded and sum(load.dtype == torch.float32 for load in body.part.find(Load)) == 1
     assert max(buffer.span for body in bodies_of(program) for buffer in body.part.writes) == nodes.numel()

@@ -11,6 +11,7 @@ from fx_fuser.ir.facts import Facts
 from fx_fuser.passes.convert import Converter
 from fx_fuser.passes.decompose import decompositions
 from fx_fuser.passes.partition import Segment, partition
+from fx_fuser.passes.partition.matmuls import with_leading_matmuls
 from fx_fuser.passes.partition.mutations import write_in_place
 from fx_fuser.target import Target
 
@@ -33,7 +34,14 @@ def steps_of(fn, *args):
     graph = trace(fn, *args)
     write_in_place(graph)
     converter = Converter(graph, exact_math=False, device_type="meta")
-    return converter, partition(graph, lambda node: converter.refusal(node) is None)
+
+    def is_fusible(node):
+        return converter.refusal(node) is None
+
+    steps = partition(graph, is_fusible)
+    return converter, with_leading_matmuls(
+        steps, lambda x: x.op == "call_function" and converter.may_tile(x), is_fusible
+    )
 
 
 def program_of(fn, *args, target=None, overlap=AMID_KERNELS):

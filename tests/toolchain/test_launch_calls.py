@@ -103,7 +103,7 @@ def test_the_driver_says_how_large_a_cluster_can_be(cuda, fitting, used):
     cuda.fit_clusters_of(fitting)
     assert largest_cluster(torch.device("cuda", 1), 120, 99 << 10) == used
     assert f"fit {99 << 10} on 1" in cuda.recorded_calls().decode()
-    assert driver._current_context() & 0xFF == 0  # the caller's device is current again
+    assert driver.current_context() & 0xFF == 0  # the caller's device is current again
 
 
 def test_no_clusters_before_sm_90_or_where_the_driver_cannot_say(cuda, caplog):

@@ -64,6 +64,9 @@ FXF_DEVICE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// Asks for the line around `p` in L2.
+FXF_DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
 FXF_DEVICE void device_assert(bool ok, const char* message) {
   if (__builtin_expect(ok, true)) return;
   __assertfail(message, "fx_fuser", 0, "kernel", sizeof(char));

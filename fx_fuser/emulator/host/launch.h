@@ -23,12 +23,14 @@ void start_cluster(int first_block) {
     for (int i = 0; i < launch->threads; ++i) block.threads[i] = {&block, i, Status::RUNNING};
     start_shared_memory(block);
   }
+  start_tensor_cores();
   started = 0;
   switch_to(cluster.threads[0]);
 }
 
 void check_finished_cluster() {
   require_all_exited();
+  require_no_products();
   for (Block& block : cluster.blocks) require_no_peer_readers(block);
 }
 

@@ -3,6 +3,7 @@
 namespace {
 
 constexpr int16_t SEVERAL_THREADS = -1;
+constexpr int16_t SEVERAL_LANES = 1024;  // plus 32 times their warp, which makes it a thread that none is
 constexpr Time IN_FLIGHT = UINT32_MAX;  // the time of a copy that has not been waited for
 
 void start_shared_memory(Block& block) {
@@ -31,11 +32,13 @@ void require_landed(const SharedByte& byte, int offset) {
   }
 }
 
+bool in_current_warp(int thread) { return thread != SEVERAL_THREADS && thread % SEVERAL_LANES / 32 == current->index / 32; }
+
 // Whether no barrier lies between the current thread and what another did at `time`.
 bool races_with(int thread, Time time) {
   const Block& block = *current->block;
-  const bool same_warp = thread != SEVERAL_THREADS && thread / 32 == current->index / 32;
-  return thread != current->index && time >= block.barrier && !(same_warp && time < block.warp_barriers[thread / 32]);
+  const bool is_ordered = in_current_warp(thread) && time < block.warp_barriers[current->index / 32];
+  return thread != current->index && time >= block.barrier && !is_ordered;
 }
 
 void write_shared(int offset, int bytes, Time time) {
@@ -73,7 +76,8 @@ void fxf_read_shared(const void* p, int bytes, int alignment) {
       fault("missing sync_block: read shared byte %d, which thread %d has written since the last barrier", at,
             byte.writer);
     }
-    byte.reader = byte.read >= block.barrier && byte.reader != current->index ? SEVERAL_THREADS : current->index;
+    const int several = in_current_warp(byte.reader) ? SEVERAL_LANES + current->index / 32 * 32 : SEVERAL_THREADS;
+    byte.reader = races_with(byte.reader, byte.read) ? several : current->index;
     byte.read = now;
   }
 }

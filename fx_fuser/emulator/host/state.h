@@ -41,7 +41,7 @@ struct Launch {
 
 enum Outcome { FINISHED, FAULT, FAILED_ASSERTION };
 
-enum class Status { RUNNING, EXITED, AT_SHUFFLE, AT_BLOCK_BARRIER, AT_CLUSTER_BARRIER };
+enum class Status { RUNNING, EXITED, AT_SHUFFLE, AT_BLOCK_BARRIER, AT_CLUSTER_BARRIER, AT_MBARRIER };
 
 struct Block;
 
@@ -58,6 +58,8 @@ struct Thread {
   int source_lane;
 
   int copy_groups;  // how many it has committed
+  int wgmma_groups;
+  Time proxy_fence;  // the time of its last
 };
 
 // What last happened to one byte of shared memory.

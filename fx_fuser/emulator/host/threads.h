@@ -64,6 +64,7 @@ const char* describe(Status status) {
   switch (status) {
     case Status::AT_SHUFFLE: return "a shuffle";
     case Status::AT_BLOCK_BARRIER: return "sync_block";
+    case Status::AT_MBARRIER: return "an mbarrier";
     default: return "sync_cluster";
   }
 }
@@ -99,6 +100,13 @@ void require_converged(Group group) {
   }
 }
 
+// Runs other threads until this one is made ready again.
+void suspend() {
+  jmp_buf resume;
+  current->resume = &resume;
+  if (!_setjmp(resume)) run_next();
+}
+
 // Suspends the current thread until its group has arrived. The last to arrive calls `complete`.
 template <class Complete>
 void meet(Status status, int line, int& arrived, Complete complete) {
@@ -114,9 +122,7 @@ void meet(Status status, int line, int& arrived, Complete complete) {
       ready.push_back(group.first + i);
     }
   }
-  jmp_buf resume;
-  current->resume = &resume;
-  if (!_setjmp(resume)) run_next();
+  suspend();
 }
 
 void pass_barrier(Block& block) { block.barrier = now; }
@@ -126,6 +132,7 @@ void require_all_exited() {
   for (Thread& thread : cluster.threads) {
     if (thread.status == Status::EXITED) continue;
     switch_to(thread);
+    if (thread.status == Status::AT_MBARRIER) fault("deadlock: nothing ends the phase awaited on line %d", thread.line);
     require_converged(awaited());
   }
 }
@@ -137,6 +144,11 @@ void fxf_sync_warp(int line) {
   current->bytes = 0;
   meet(Status::AT_SHUFFLE, line, current->block->arrived_in_warp[warp],
        [=](Group) { current->block->warp_barriers[warp] = ++now; });
+}
+
+void fxf_converge(int line) {
+  current->bytes = 0;
+  meet(Status::AT_SHUFFLE, line, current->block->arrived_in_warp[current->index / 32], [](Group) {});
 }
 
 void fxf_sync_block(int line) {

@@ -29,6 +29,7 @@ inline void sync_cluster(int line = __builtin_LINE()) { fxf_sync_cluster(line); 
 inline void wait_for_predecessor() {}
 inline void release_successor() {}
 inline void await_predecessor() {}
+inline void prefetch(const void*) {}
 inline void commit_copies() { fxf_commit_copies(); }
 
 inline void wait_for_copies() {

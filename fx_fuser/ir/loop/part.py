@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.ir.loop.product import Product
 from fx_fuser.ir.loop.scalars import (
     Access,
     Accumulate,
@@ -46,6 +47,7 @@ class Part:
     origins: tuple[Node, ...] = ()  # the tensor nodes that it computes, to say what it is
     scatters: bool = False  # it updates a buffer that an earlier part filled
     prologue: tuple[Part, ...] = ()  # small parts that each block runs first, to fill its shared buffers
+    products: tuple[Product, ...] = ()  # large matmuls that it multiplies tile by tile, and is the epilogue of
 
     @cached_property
     def scalars(self) -> list[Scalar]:
@@ -88,9 +90,10 @@ class Part:
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:
-        """The buffers in global memory that it or its prologue loads from."""
-        buffers = (load.buffer for part in (*self.prologue, self) for load in part.find(Load))
-        return tuple(dict.fromkeys(buffer for buffer in buffers if buffer.role != "shared"))
+        """The buffers in global memory that it, its prologue or its products load from."""
+        buffers = [buffer for product in self.products for buffer in product.reads]
+        buffers += [load.buffer for part in (*self.prologue, self) for load in part.find(Load)]
+        return tuple(dict.fromkeys(buffer for buffer in buffers if not buffer.is_on_chip))
 
     @cached_property
     def writes(self) -> tuple[Buffer, ...]:

@@ -26,7 +26,7 @@ def format_part(part: Part) -> str:
     if isinstance(nest, Refusal):
         return f"no nest: {nest.reason}"
     prologue = [f"in each block:\n{indent(format_part(first), '  ')}" for first in part.prologue]
-    return "\n".join([*prologue, *_Printer(nest).run()])
+    return "\n".join([*prologue, *map(str, part.products), *_Printer(nest).run()])
 
 
 class _Printer:

@@ -27,14 +27,18 @@ S = TypeVar("S", bound="Scalar")
 class Buffer(Interned):
     """A tensor's memory, as a flat run of elements: a fusion's argument, its result, or a temporary.
 
-    A `shared` one lies in shared memory, where each block has its own.
+    A `shared` one lies in shared memory, where each block has its own. A `product` is made tile by tile as it is read.
     """
 
-    role: Literal["in", "out", "tmp", "shared"]
+    role: Literal["in", "out", "tmp", "shared", "product"]
     number: int
     dtype: torch.dtype
     span: Index  # in elements
     aligned: bool  # to the widest access, and not only to an element
+
+    @property
+    def is_on_chip(self) -> bool:
+        return self.role in ("shared", "product")
 
     def __repr__(self) -> str:
         return f"{self.role}{self.number}"

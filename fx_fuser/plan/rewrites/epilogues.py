@@ -5,16 +5,17 @@ reads both halves of a head, and a write into a cache is a scatter. Each of thos
 its own over the rows of the weight that it needs. Between them they must read no weight twice.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
-from fx_fuser.ir.index import Index, Symbol
+from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.loop.matmul import roles_of
 from fx_fuser.ir.loop.nest import Nest, nest_of
 from fx_fuser.ir.loop.part import Part, address_axes, extent
 from fx_fuser.ir.loop.scalars import TRUE, Buffer, Load, Rewriter, Scalar
+from fx_fuser.plan.access import dense_digits
 from fx_fuser.plan.dataflow import Dataflow
 from fx_fuser.plan.domain import Axes, simplify
 from fx_fuser.plan.merge import Objection
@@ -48,7 +49,7 @@ def absorbed(matmul: Part, reader: Part, axes: Axes, facts: Facts) -> Part | Non
     (store,) = matmul.stores
     loads = _loads_of(reader, store.buffer)
     is_plain = all(load.operands == (TRUE,) and address_axes(load) == frozenset(_kept(reader)) for load in loads)
-    digits = _digits(store.index, _kept(matmul), facts)
+    digits = dense_digits(store.index, _kept(matmul), facts)
     own, theirs = ([axis for axis in part.axes if axis not in _kept(part)] for part in (matmul, reader))
     if not is_plain or digits is None or not (roles_of(reader) or _is_pointwise(reader)):
         return None
@@ -62,19 +63,6 @@ def absorbed(matmul: Part, reader: Part, axes: Axes, facts: Facts) -> Part | Non
         values[load] = Rewriter({**at, **along})(store.value)
     origins = tuple(dict.fromkeys(matmul.origins + reader.origins))
     return simplify(replace(reader.replacing(values), axes=(*_kept(reader), *k), origins=origins), axes)
-
-
-def _digits(index: Index, axes: list[Symbol], facts: Facts) -> Mapping[Symbol, Index] | None:
-    """Each axis's stride, if the index numbers the points without gaps, as `8 * i + j` does for `j < 8`."""
-    strides = {axis: ix.stride_of(index, axis) or 0 for axis in axes}
-    expected: Index = 1
-    for axis in sorted(
-        axes, key=lambda axis: (facts.hint(strides[axis]), strides[axis] != 1, facts.hint(extent([axis])))
-    ):
-        if strides[axis] != expected:
-            return None
-        expected *= extent([axis])
-    return strides if index == ix.total(axis.expr * stride for axis, stride in strides.items()) else None
 
 
 def _loads_of(part: Part, buffer: Buffer) -> list[Load]:

@@ -42,7 +42,7 @@ def unroll_repeats(part: Part) -> Part:
 
 def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
     """The part as pieces without the branches of concats, and without axes that are too short to share."""
-    if part.scatters or part.library or not _only_reduces(part):
+    if part.scatters or part.library or part.products or not _only_reduces(part):
         return [part]
     match levels_of(part):
         case [rows] if _suits_one_thread(part, rows.axes, facts):

@@ -17,7 +17,7 @@ _MOVED_BYTES = 64  # for each thread
 _LOADED_BYTES = 16  # for each thread: what hides the latency at full occupancy
 _LONG_ROW = 256
 _REVISITS = 4  # lookups of each row of a table, from which it pays to keep the table in L2
-_STRIP_SHARE = 0.6  # of L2
+_BAND_SHARE = 0.6  # of L2
 _ROWS_IN_FLIGHT = 4
 _BROADCAST_RATIO = 2.5  # sharing broadcast operands pays once a thread loads this many times its own bytes of them
 
@@ -34,7 +34,7 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     )
     fills_gpu = problem.may_reach(problem.order, 2 * problem.target.resident_threads * inner.vector)
     if fills_gpu and inner.peel is None:
-        yield from _in_strips(problem, next(iter(sizes)))
+        yield from _in_bands(problem, next(iter(sizes)))
         yield from _sharing_broadcasts(problem, inner.vector, list(sizes))
     outer = problem.apart_from(inner.axes)
     for unroll in dict.fromkeys((min(8, wanted) if fills_gpu else 1, 1, 2, 4)):
@@ -64,11 +64,11 @@ def _inner_tiling(problem: Problem) -> Tiling:
     return flat
 
 
-def _in_strips(problem: Problem, threads: int) -> Iterator[Schedule]:
-    """Schedules that take all the rows for one strip of columns, and then for the next.
+def _in_bands(problem: Problem, threads: int) -> Iterator[Schedule]:
+    """Schedules that take all the rows for one band of columns, and then for the next.
 
     That is for tables whose rows are looked up again and again, as a graph's nodes are by its edges. The tables are
-    too large for L2, but a strip of them is not.
+    too large for L2, but a band of them is not.
     """
     *rows, column = problem.order
     facts, width = problem.facts, problem.facts.hint(extent([column]))
@@ -83,12 +83,12 @@ def _in_strips(problem: Problem, threads: int) -> Iterator[Schedule]:
     if not rows or table_bytes <= problem.target.l2_bytes:
         return
     narrowest = LINE_BYTES // min(buffer.dtype.itemsize for buffer in tables)
-    fitting = width * int(problem.target.l2_bytes * _STRIP_SHARE) // table_bytes
+    fitting = width * int(problem.target.l2_bytes * _BAND_SHARE) // table_bytes
     cols = problem.vectorized([column])
     if fitting >= narrowest:
         across = min(threads, power_of_two_at_most(fitting) // cols.vector)
         down = Tiling(tuple(rows), threads=threads // across, unroll=_ROWS_IN_FLIGHT)
-        yield Schedule("pointwise", (down, replace(cols, threads=across)), strips=True)
+        yield Schedule("pointwise", (down, replace(cols, threads=across)), banded=True)
 
 
 def _sharing_broadcasts(problem: Problem, elements: int, sizes: list[int]) -> Iterator[Schedule]:
