@@ -99,9 +99,8 @@ def main() -> int:
         gains.append(library / ours)
         faults += is_slower(ours, library) or not is_right
         print(f"{name:52}{ours:9.1f}us{library:9.1f}us", "SLOWER" * is_slower(ours, library), "WRONG" * (not is_right))
-    print(
-        f"{statistics.geometric_mean(gains):.2f}x the library, from {min(gains):.2f} to {max(gains):.2f}; {faults} faults"
-    )
+    spread = f"from {min(gains):.2f} to {max(gains):.2f}"
+    print(f"{statistics.geometric_mean(gains):.2f}x the library, {spread}; {faults} faults")
     return int(faults > 0)
 
 

@@ -6,7 +6,7 @@ namespace fxf {
 //   group: [] as 1 thread
 //   row: [4000] as 250 blocks x 4 unrolled x 4 threads
 //   col: [5632] as 44 blocks x 2 unrolled x 8 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_b01c2266863a(
+extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_1a60941c648d(
     const __grid_constant__ TensorMap map0, const __grid_constant__ TensorMap map1,
     const __grid_constant__ TensorMap map2, bf16* out0) {
   await_predecessor();
@@ -85,8 +85,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_b01c22668
           for (int col_u = 0; col_u < 2; ++col_u) {
             const int col = tile_column * 16 + col_u * 8 + col_thread;
             const int col_0 = col % 16;
-            strip_0[row_u][col_u] = read_strip<8>(&strip[row_0 * 264 + col_0 * 8]);
-            strip_1[row_u][col_u] = read_strip<8>(&strip[row_0 * 264 + col_0 * 8 + 128]);
+            strip_0[row_u][col_u] = read_patch<8>(&strip[row_0 * 264 + col_0 * 8]);
+            strip_1[row_u][col_u] = read_patch<8>(&strip[row_0 * 264 + col_0 * 8 + 128]);
           }
         }
         #pragma unroll

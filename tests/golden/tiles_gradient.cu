@@ -6,7 +6,7 @@ namespace fxf {
 //   group: [] as 1 thread
 //   row: [8192] as 512 blocks x 4 unrolled x 4 threads
 //   col: [4096] as 32 blocks x 2 unrolled x 8 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_gelu_backward_sum_df46f22de7b5(
+extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_gelu_backward_sum_148e2d436ae8(
     const __grid_constant__ TensorMap map0, const __grid_constant__ TensorMap map1, const bf16* in0, bf16* out0,
     float* out1) {
   await_predecessor();
@@ -101,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_gelu_backward_sum_
           for (int col_u = 0; col_u < 2; ++col_u) {
             const int col = tile_column * 16 + col_u * 8 + col_thread;
             const int col_0 = col % 16;
-            strip_0[row_u][col_u] = read_strip<8>(&strip[row_0 * 136 + col_0 * 8]);
+            strip_0[row_u][col_u] = read_patch<8>(&strip[row_0 * 136 + col_0 * 8]);
           }
         }
         #pragma unroll

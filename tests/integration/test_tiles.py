@@ -150,8 +150,9 @@ def test_a_small_gpt_follows_eagers_loss_curve_for_200_steps():
             optimizer.step()
             yield float(loss.detach())
 
+    watch = Watch()
     with always_tiled():
-        ours, eager = (torch.tensor([*losses(wrap)]) for wrap in ((watch := Watch()).compile, lambda model: model))
+        ours, eager = (torch.tensor([*losses(wrap)]) for wrap in (watch.compile, lambda model: model))
     assert len(feeds_of(watch)) >= 8 and eager[-1] < eager[0] / 4
     torch.testing.assert_close(ours, eager, rtol=0.03, atol=0.01)
 
