@@ -68,8 +68,8 @@ def test_no_kernel_reads_the_zeros(device):
     assert [len(large_inputs(graph)) for graph in watch.graphs] == [0, 2, 0]
 
 
+@torch._dynamo.config.patch(enable_aot_compile=True)
 def test_a_saved_program_has_both_backwards_at_any_size(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "enable_aot_compile", True)
     examples = inputs(device)
     for x in (examples[0], examples[3]):
         torch._dynamo.mark_dynamic(x, 0)
