@@ -11,6 +11,7 @@ from fx_fuser.ir.loop.scalars import Buffer, Checked, Load
 from fx_fuser.plan.dataflow import Dataflow
 from fx_fuser.plan.domain import Axes, simplify
 from fx_fuser.plan.unify import unify
+from fx_fuser.target import PANEL
 
 _MAX_SCALARS = 300
 _MAX_BUFFERS = 64
@@ -50,7 +51,8 @@ def merge(flow: Dataflow, kept: Collection[Buffer], objection: Objection, axes: 
             return merged
         wanted = {b for b in merged.writes if b.role != "tmp" or b in kept or flow.readers[b] - {first, second}}
         merged = simplify(merged.keeping(store for store in merged.stores if store.buffer in wanted), axes)
-        return objection(merged, flow.parts[first], flow.parts[second]) or merged
+        halves = () if _may_be_epilogue(flow, merged) else (flow.parts[first], flow.parts[second])
+        return objection(merged, *halves) or merged
 
     def try_pair(first: int, second: int) -> bool:
         if second in flow.before[first]:
@@ -89,6 +91,12 @@ def merge_pair(first: Part, second: Part, axes: Axes) -> Part | Refusal:
     if isinstance(nest := nest_of(merged), Refusal):
         return nest
     return Refusal("in one kernel, a value would be computed again and again") if _repeats_work(nest) else merged
+
+
+def _may_be_epilogue(flow: Dataflow, part: Part) -> bool:
+    """Whether a part reduces short rows of a large matmul. It may run in that one's tiles, so its own time is moot."""
+    follows_call = any(flow.parts[slot].library for buffer in part.reads for slot in flow.writers[buffer])
+    return follows_call and any(ix.at_most(extent(over), 2 * PANEL) for over in part.reduced)
 
 
 def _large_loads(part: Part) -> list[Load]:

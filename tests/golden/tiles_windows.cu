@@ -6,8 +6,8 @@ namespace fxf {
 //   group: [] as 1 thread
 //   row: [49] as 4 blocks x 8 unrolled x 2 threads
 //   col: [49] as 4 unrolled x 16 threads
-extern "C" __global__ void __launch_bounds__(128) fused_bmm_add_softmax_72fe66f0c32a(
-    const bf16* in0, const bf16* in1, const bf16* in2, bf16* out0, float* out1, float* out2) {
+extern "C" __global__ void __launch_bounds__(128) fused_bmm_add_softmax_7aaf6973c2ba(
+    const bf16* in0, const bf16* in1, const bf16* in2, bf16* out0) {
   await_predecessor();
   const int block = block_index();
   auto* panels_0 = shared_memory<Panel>(0);
@@ -31,7 +31,10 @@ extern "C" __global__ void __launch_bounds__(128) fused_bmm_add_softmax_72fe66f0
   if (warp_in_group() < 4) {
     const int row_block = warp_in_group();
     const int batch = batch_block;
-    OnlineSoftmax<float> softmax_0[8];
+
+    // Pass 1 of 3
+    float kept_0[8][4];
+    Max<float> max_0[8];
     Pack<bf16, 1> strip_0[8][4];
     Pack<bf16, 1> in2_0[8][4];
     const int batch_0 = batch % 3;
@@ -50,82 +53,48 @@ extern "C" __global__ void __launch_bounds__(128) fused_bmm_add_softmax_72fe66f0
     }
     #pragma unroll
     for (int row_u = 0; row_u < 8; ++row_u) {
-      const bool row_live = row_block * 16 + row_u * 2 + row_thread < 49;
-      const int row = row_live ? row_block * 16 + row_u * 2 + row_thread : 48;
       #pragma unroll
       for (int col_u = 0; col_u < 4; ++col_u) {
         const bool col_live = col_u * 16 + col_thread < 49;
-        const int col = col_live ? col_u * 16 + col_thread : 48;
         const float add_0 = bf16_add(strip_0[row_u][col_u][0], in2_0[row_u][col_u][0]);
-        if (col_live) softmax_0[row_u].add(add_0);
-        if (row_live && col_live) {
-          store<1>(&out0[batch * 2401 + row * 49 + col], repack<bf16>({strip_0[row_u][col_u][0]}));
-        }
+        if (col_live) max_0[row_u].add(add_0);
+        kept_0[row_u][col_u] = add_0;
       }
     }
     #pragma unroll
-    for (int row_u = 0; row_u < 8; ++row_u) Team<16, 1, 32>::combine(softmax_0[row_u]);
+    for (int row_u = 0; row_u < 8; ++row_u) Team<16, 1, 32>::combine(max_0[row_u]);
+
+    // Pass 2 of 3
+    float kept_1[8][4];
+    Sum<float> sum_0[8];
+    #pragma unroll
+    for (int row_u = 0; row_u < 8; ++row_u) {
+      #pragma unroll
+      for (int col_u = 0; col_u < 4; ++col_u) {
+        const bool col_live = col_u * 16 + col_thread < 49;
+        const float sub_0 = kept_0[row_u][col_u] - max_0[row_u].value;
+        const float exp_0 = fast_exp(sub_0);
+        if (col_live) sum_0[row_u].add(exp_0);
+        kept_1[row_u][col_u] = exp_0;
+      }
+    }
+    #pragma unroll
+    for (int row_u = 0; row_u < 8; ++row_u) Team<16, 1, 32>::combine(sum_0[row_u]);
+
+    // Pass 3 of 3
     #pragma unroll
     for (int row_u = 0; row_u < 8; ++row_u) {
       const bool row_live = row_block * 16 + row_u * 2 + row_thread < 49;
       const int row = row_live ? row_block * 16 + row_u * 2 + row_thread : 48;
-      const float sub_0 = softmax_0[row_u].max - softmax_0[row_u].max;
-      const float add_1 = softmax_0[row_u].sum + sub_0;
-      const float reciprocal_0 = 1 / add_1;
-      if (row_live && col_thread == 0) {
-        store_one(&out1[batch * 49 + row], softmax_0[row_u].max);
-        store_one(&out2[batch * 49 + row], reciprocal_0);
+      const float reciprocal_0 = 1 / sum_0[row_u].value;
+      #pragma unroll
+      for (int col_u = 0; col_u < 4; ++col_u) {
+        const bool col_live = col_u * 16 + col_thread < 49;
+        const int col = col_live ? col_u * 16 + col_thread : 48;
+        const float mul_0 = kept_1[row_u][col_u] * reciprocal_0;
+        if (row_live && col_live) store_one(&out0[batch * 2401 + row * 49 + col], mul_0);
       }
     }
-  }
-}
-
-}  // namespace fxf
-
-namespace fxf {
-
-// Computes: unsafe_view, add, softmax
-// Schedule: pointwise
-//   item: [4096, 147, 49] as 14406 blocks x 2 unrolled x 128 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(128) fused_add_softmax_70b024c4e29f(
-    const bf16* in0, const bf16* in1, const float* in2, const float* in3, bf16* out0) {
-  await_predecessor();
-  const int block = block_index();
-  const int thread = thread_index();
-  Pack<bf16, 8> in0_0[2];
-  #pragma unroll
-  for (int item_u = 0; item_u < 2; ++item_u) {
-    const int item = block * 256 + item_u * 128 + thread;
-    in0_0[item_u] = load<8>(&in0[item * 8]);
-  }
-  Pack<bf16, 1> in1_0[2][8];
-  Pack<float, 1> in2_0[2][8];
-  Pack<float, 1> in3_0[2][8];
-  #pragma unroll
-  for (int item_u = 0; item_u < 2; ++item_u) {
-    const int item = block * 256 + item_u * 128 + thread;
-    #pragma unroll
-    for (int iv = 0; iv < 8; ++iv) {
-      const int iv_0 = (item * 8 + iv) % 7203;
-      in1_0[item_u][iv] = load<1>(&in1[iv_0]);
-      const int iv_1 = (item * 8 + iv) / 49;
-      in2_0[item_u][iv] = load<1>(&in2[iv_1]);
-      in3_0[item_u][iv] = load<1>(&in3[iv_1]);
-    }
-  }
-  #pragma unroll
-  for (int item_u = 0; item_u < 2; ++item_u) {
-    const int item = block * 256 + item_u * 128 + thread;
-    float out0_0[8];
-    #pragma unroll
-    for (int iv = 0; iv < 8; ++iv) {
-      const float add_0 = bf16_add(in0_0[item_u][iv], in1_0[item_u][iv][0]);
-      const float sub_0 = add_0 - in2_0[item_u][iv][0];
-      const float exp_0 = fast_exp(sub_0);
-      const float mul_0 = exp_0 * in3_0[item_u][iv][0];
-      out0_0[iv] = mul_0;
-    }
-    store<8>(&out0[item * 8], pack<bf16>(out0_0));
   }
 }
 
