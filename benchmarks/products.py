@@ -20,6 +20,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor
 from workloads import Builder, Inputs, Workload
