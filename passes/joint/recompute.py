@@ -12,9 +12,12 @@ from fx_fuser.compat.aot_autograd import inputs_written_by_wrapper
 from fx_fuser.compat.min_cut import min_cut
 from fx_fuser.passes.convert.matmuls import MATMULS
 from fx_fuser.passes.convert.registry import RULES, is_cheap
+from fx_fuser.passes.convert.sizes import hint
 from fx_fuser.passes.graph.aliases import base_of, readers, written_by
 
 aten = torch.ops.aten
+
+_BROADCAST = 16  # times, from which a mask is small beside what it masks
 
 
 def split_joint_graph(joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[fx.GraphModule, ...]:
@@ -31,10 +34,21 @@ def split_joint_graph(joint: fx.GraphModule, inputs: Sequence[Any], **settings: 
         unfusible=[aten.embedding, *(op.overloadpacket for op in MATMULS)],
         cheap=[op.overloadpacket for op in RULES if is_cheap(op)],
         views=[op.overloadpacket for op in RULES if op.is_view],
+        is_stored=_is_shared_mask,
         **settings,
     )
     _save_copies(forward, backward, {node.name for node in overwritten.values()}, settings["num_fwd_outputs"])
     return forward, backward
+
+
+def _is_shared_mask(node: fx.Node) -> bool:
+    """Whether it is a small mask for several large tensors, such as an expert layer's mask of unused rows.
+
+    The partitioner would not redo its later uses, and so would save a masked copy of each matmul's result.
+    """
+    masked = [user for user in node.users if user.target is aten.masked_fill.Scalar and user.args[1] is node]
+    sizes = [hint(x.meta["val"].numel()) for x in (node, *masked)] if len(masked) > 2 else []
+    return bool(sizes) and _BROADCAST * sizes[0] <= min(sizes[1:])
 
 
 def _overwritten_inputs(joint: fx.Graph) -> dict[int, fx.Node]:

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import fx_fuser
 from fx_fuser.backend import backend, compile_module
 from fx_fuser.options import Options
 
@@ -44,6 +45,19 @@ def test_a_relu_after_a_matmul_saves_its_result_and_not_its_input_too(device):
     x, weight = tensors(device, (64, 8), (8, 8))
     result, saved = large_saved(lambda x, weight: (x @ weight).relu(), x, weight)
     assert {t.data_ptr() for t in saved} == {x.data_ptr(), result.data_ptr()}
+
+
+def test_a_mask_that_several_matmuls_share_makes_no_masked_copy(device):
+    def fn(x, weight, keys):
+        unused = (keys > 1)[:, None]
+        for _ in range(3):
+            x = (x @ weight).masked_fill(unused, 0).sin()
+        return x
+
+    inputs = *tensors(device, (40, 20), (20, 20)), torch.randn(40, device=device)
+    forward, _ = fx_fuser.explain(fn, *inputs).graphs
+    moved = sum(getattr(step, "bytes", 0) for step in forward.steps)
+    assert moved < 6.5 * inputs[0].nbytes
 
 
 def test_a_relu_that_a_convolution_saves_is_not_read_for_its_mask(device):
