@@ -52,6 +52,41 @@ def tree_planter(
     )
 
 
+class Root:
+    """An inference recording with nothing before it, replayed without the trees' search for it.
+
+    That search is a third of their time on the host, which is what a small model's decoding step waits for.
+    """
+
+    def __init__(self, manager: Any) -> None:
+        self._manager, self._node, self._mode = manager, manager.current_node, manager.mode
+        self._function = self._node.wrapped_function.id
+        self.inputs = self._node.reconstructed_inputs  # its integers are those that it was recorded for
+
+    @classmethod
+    def just_run(cls, run: Boxed, device_index: int) -> "Root | None":
+        """The recording that the trees ran last, if that is a root and a recording of this function."""
+        from torch._inductor.cudagraph_trees import CUDAGraphNode, get_manager
+
+        node = manager.current_node if (manager := get_manager(device_index, create_if_none_exists=False)) else None
+        is_root = isinstance(node, CUDAGraphNode) and node.parent is None
+        return cls(manager) if is_root and node.wrapped_function.model == run else None  # type: ignore[union-attr]
+
+    def replay(self, inputs: list[Any]) -> Any:
+        """The results, or None with the inputs untouched where the trees might not choose this recording."""
+        manager, node = self._manager, self._node
+        if node.graph is None or manager.in_recording or manager.in_warmup:
+            return None
+        if (before := manager.current_node) is not None and not before.children.get(self._function):
+            manager.try_end_curr_execution()
+        places = node.non_managed_static_input_idxs
+        stays = torch._C._tensors_data_ptrs_at_indices_equal(inputs, node.static_input_data_ptrs, places)
+        if manager.current_node is not None or not stays:
+            return None
+        manager.mode = self._mode
+        return manager.execute_node(node, inputs)
+
+
 def end_step(device_index: int) -> None:
     """Tell the trees that a backward has run. Until then they keep its forward's results."""
     from torch._inductor.cudagraph_trees import get_manager

@@ -83,7 +83,8 @@ class _Replay:
     def __init__(
         self, recorder: Recorder, run: Boxed, stretch: Stretch, role: str, constants: Sequence[torch.Tensor]
     ) -> None:
-        self._recorder, self._run, self._is_backward = recorder, run, role == "backward"
+        self._recorder, self._run, self._role, self._device_index = recorder, run, role, stretch.device_index
+        self._roots: dict[tuple[int, ...], trees.Root] = {}  # by their sizes
         self._unmarked = sorted(stretch.written - stretch.static)
         self._recurrence, self._recordings = Recurrence(), Counter[tuple[int, ...]]()
         self._integers: list[int] | None = None  # their places among the inputs
@@ -100,16 +101,21 @@ class _Replay:
         )
 
     def run(self, inputs: list[Any]) -> Any:
-        if self._is_backward:
+        sizes = self._sizes(inputs)
+        if self._role == "backward":
             replays = self._recorder.has_replayed and self._takes(inputs)
         else:
-            replays = self._recurrence.is_likely(self._sizes(inputs)) and self._takes(inputs)
-            self._recorder.has_replayed = replays
+            replays = self._recorder.has_replayed = self._recurrence.is_likely(sizes) and self._takes(inputs)
         if not replays:
             return self._run(inputs)
+        if (root := self._roots.get(sizes)) and (results := root.replay(inputs)) is not None:
+            return results
         if self._tree is None:
             self._tree = self._plant(self._run_and_count, inputs)
-        return self._tree(inputs)
+        results = self._tree(inputs)
+        if self._role == "inference" and (root := trees.Root.just_run(self._run_and_count, self._device_index)):
+            self._roots[self._sizes(root.inputs)] = root
+        return results
 
     def _takes(self, inputs: list[Any]) -> bool:
         """The trees copy what is misaligned, and cannot run inside a capture of the caller's own."""

@@ -151,6 +151,19 @@ def test_inference_is_replayed_on_new_inputs_and_sizes(replays):
 
 
 @needs_gpu
+@torch.no_grad()
+def test_results_outlive_later_replays_of_the_same_step(replays):
+    """The first call in a step takes a short way to its recording, and the others must not."""
+    first, second = recorded(lambda x: x.sin() + 1), recorded(lambda x: x.cos() * 2)
+    for _ in range(STEPS):
+        torch.compiler.cudagraph_mark_step_begin()
+        x, y = torch.randn(2, 300, device="cuda")
+        results = first(x), first(y), second(x), first(x + y)
+        torch.testing.assert_close(results, (x.sin() + 1, y.sin() + 1, x.cos() * 2, (x + y).sin() + 1))
+    assert len(set(replays)) == 4
+
+
+@needs_gpu
 def test_training_follows_eager(replays):
     models = network(), network()
     runs = [(run, torch.optim.SGD(run.parameters(), 0.1)) for run in (recorded(models[0]), models[1])]
