@@ -35,7 +35,7 @@ def test_the_architecture_page_shows_what_each_stage_prints_for_its_example():
     assert page.read_text() == current
 
 
-@pytest.mark.parametrize("page", ["architecture.md", "extending.md"])
+@pytest.mark.parametrize("page", ["architecture.md", "extending.md", "matmuls.md"])
 def test_every_path_on_a_page_exists(page):
     paths = re.findall(r"`((?:\w+/)+(?:\w+\.\w+)?)`", (ROOT / "docs" / page).read_text())
     assert paths and not [path for path in paths if not ((ROOT / path).exists() or (ROOT / "fx_fuser" / path).exists())]

@@ -7,8 +7,9 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import fx_fuser
+from fx_fuser.passes.convert.matmuls import MANY_ROWS
 from fx_fuser.passes.partition import Segment
-from tests.support.compiling import steps_of, tensor
+from tests.support.compiling import bodies_of, program_of, steps_of, tensor
 from tests.support.watching import assert_like_eager
 
 
@@ -79,8 +80,8 @@ def test_the_report_says_whose_each_matmul_is_and_why(whole, tmp_path):
     assert "few_rows" in kernel.scheduler and "ours = (few @ weight).relu()" in [line.text for line in kernel.lines]
     reasons = {call.lines[-1].text.split()[0]: call.reason for call in report.library_calls}
     assert reasons == {
-        "wide": "it has more than 16 rows and columns",
-        "grown": "it has more than 16 rows and columns",
+        "wide": MANY_ROWS,
+        "grown": "large matmuls are generated only in bfloat16 and float16",
         "precise": "a generated matmul does not take float64",
     }
     report.html(page := tmp_path / "report.html")
@@ -137,3 +138,14 @@ def test_more_equal_layers_make_no_more_fusions():
         return {converter.convert(step.nodes, step.outputs).fusion for step in steps if isinstance(step, Segment)}
 
     assert fusions(18) == fusions(36)
+
+
+@pytest.mark.parametrize(("depth", "is_streamed"), [(897, False), (898, True)])
+def test_a_large_weight_with_odd_lines_is_not_streamed(depth, is_streamed):
+    program = program_of(lambda x, w: F.linear(x, w).relu(), tensor(5, depth), tensor(16384, depth))
+    assert any(body.schedule.scheduler == "few_rows" for body in bodies_of(program)) == is_streamed
+
+
+def test_a_reduction_over_the_few_rows_does_not_take_them_apart():
+    program = program_of(lambda a, b: (a @ b).amax(-1), tensor(96, 101, 512), tensor(96, 512, 8))
+    assert len(bodies_of(program)[0].part.reductions) == 1

@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import torch
 
+from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import dtype_name
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.tensor.build import require
-from fx_fuser.ir.tensor.nodes import MatMul, Node
+from fx_fuser.ir.tensor.nodes import Input, MatMul, Node, Reindex, axes_of
 
 FEW_ROWS = 16  # two `mma` instructions wide. Up to here a matmul is bound by its weights' bytes on every GPU.
+_LARGE = 1 << 22  # elements of a weight. A smaller one gains more from its epilogue than it can lose in reading.
 MATMUL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -32,5 +34,22 @@ def rows_side(node: MatMul, is_few: Callable[[Index], bool]) -> int | None:
     """Which operand holds few rows, 0 or 1, or None if neither does. The other is then the weight.
 
     For `x @ w` with x of [4, 4096] it is 0. For `w @ x` with x of [4096, 1] it is 1, whose "rows" are its columns.
+    It is None too for a weight that the library reads faster.
     """
-    return next((side for side, extent in enumerate(node.shape[-2:]) if is_few(extent)), None)
+    side = next((side for side, extent in enumerate(node.shape[-2:]) if is_few(extent)), None)
+    return None if side is None or _has_odd_lines(node.operands[1 - side]) else side
+
+
+def _has_odd_lines(weight: Node) -> bool:
+    """Whether a weight is a large view of an input, whose 16-bit lines start at odd elements. `cp.async` takes none."""
+    base, axes = weight.operands[0] if isinstance(weight, Reindex) else weight, axes_of(weight.shape)
+    if not (
+        isinstance(base, Input)
+        and base.strides
+        and base.dtype.itemsize == 2
+        and ix.at_most(_LARGE, ix.product(weight.shape))
+    ):
+        return False
+    offset = ix.dot(weight.index if isinstance(weight, Reindex) else [axis.expr for axis in axes], base.strides)
+    strides = [ix.stride_of(offset, axis) for axis in axes[-2:]]
+    return any(isinstance(stride, int) and stride > 1 and stride % 2 for stride in strides)

@@ -34,6 +34,7 @@ _DEEP_RING = 64 << 10  # bytes in flight on an SM, below which a block rather ta
 _DEEPEST_RING = 160 << 10
 _RESERVED_BYTES = 1 << 10  # of an SM's shared memory, which CUDA keeps for each block
 _MOST_STREAMS = 4  # loads of weights in one part. With more, a step is too large for a deep ring.
+_MOST_ROW_SETS = 3  # matmuls with different rows in one part, each of which takes its own instructions
 _MOST_SUMS = 64  # in a thread's registers
 _LONE_BYTES = 256 << 10  # what one SM reads in the time of a second launch, which a split along k needs
 
@@ -100,6 +101,8 @@ def _shape_of(problem: Problem) -> _Shape | Refusal:
     weights = tuple(load for load in streamed if 4 * traffic(load, facts) > heaviest)
     if len(weights) > _MOST_STREAMS:
         return Refusal(f"one kernel streams at most {_MOST_STREAMS} weights")
+    if len({state.operands[::2] for state in problem.part.reductions}) > _MOST_ROW_SETS:
+        return Refusal("each of its few rows would become a matmul of its own")
     batch, width, depth = (max(1, facts.hint(extent(axes))) for axes in (roles.batch, roles.n, roles.k))
     shape = _Shape(roles, rows, batch, width, depth, weights, _WARPS)
     # More warps hide the wait for rows from L2, and the arithmetic on codes that are packed into bytes.
