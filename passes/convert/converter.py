@@ -46,6 +46,7 @@ class Converter:
         self._exact_math = exact_math
         self._device_type = device_type
         self._deterministic = torch.are_deterministic_algorithms_enabled()
+        self._described: dict[fx.Node, Hashable] = {}  # the nodes whose tensors are of kinds that a kernel takes
         self._trials: dict[Hashable, str | None] = {}
         self._refusals: dict[fx.Node, str | None] = {}  # each result of an op asks about the whole op
 
@@ -85,7 +86,7 @@ class Converter:
         except IllFormed as error:
             return str(error)
         offset = fixed_offset(node.all_input_nodes[0]) if node.target in _READS_STORAGE else None
-        key = (node.target, offset, _describe((node.args, tuple(node.kwargs.items()), node)))
+        key = (node.target, offset, self._describe((node.args, tuple(node.kwargs.items()), node)))
         if key not in self._trials:
             self._trials[key] = self._try(node)
         return self._trials[key]
@@ -99,6 +100,19 @@ class Converter:
         for node in nodes:
             translator.add(node)
         return translator.finish(outputs)
+
+    def _describe(self, x: Any) -> Hashable:
+        """All that a rule can see of an argument."""
+        match x:
+            case fx.Node():
+                return self._described[x]
+            case torch.Tensor():
+                return x.dtype, x.device.type, tuple(_layout(x))
+            case list() | tuple():
+                return tuple(map(self._describe, x))
+            case torch.SymInt() | torch.SymFloat() | torch.SymBool():
+                return type(x).__name__, x.node.expr
+        return repr(x)
 
     def _translator(self) -> Translator:
         return Translator(SizeTranslator(self._sources), self._exact_math, self._deterministic, self._device_type)
@@ -121,11 +135,10 @@ class Converter:
         device = results[0].device
         require(device.type == self._device_type, f"its result is on {device.type}, not on {self._device_type}")
         operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
-        for tensor in (*results, *operands):
-            require(not is_traceable_wrapper_subclass(tensor), f"it works on a {type(tensor).__name__}")
-            require(tensor.layout == torch.strided and not tensor.is_nested, "it works on a sparse or nested tensor")
-            require(tensor.dtype.to_real() in C_NAMES, f"{dtype_name(tensor.dtype)} is not a supported dtype")
-            require(not is_zero_tensor(tensor), "it works on a tensor that is only marked as zero")
+        for source in (node, *node.all_input_nodes):
+            if source not in self._described:
+                _check_kinds(source)
+                self._described[source] = self._describe(source.meta["val"])
         for source in node.all_input_nodes:  # a view that fuses is copied into each segment, and negates there
             if any(tensor.is_neg() for tensor in tensors_of(source)):
                 require(is_view(source) and not self.refusal(source), "it works on a lazily negated tensor")
@@ -133,6 +146,14 @@ class Converter:
         for tensor in operands:
             is_host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0
             require(tensor.device == device or is_host_scalar, "it moves data from one device to another")
+
+
+def _check_kinds(node: fx.Node) -> None:
+    for tensor in tensors_of(node):
+        require(not is_traceable_wrapper_subclass(tensor), f"it works on a {type(tensor).__name__}")
+        require(tensor.layout == torch.strided and not tensor.is_nested, "it works on a sparse or nested tensor")
+        require(tensor.dtype.to_real() in C_NAMES, f"{dtype_name(tensor.dtype)} is not a supported dtype")
+        require(not is_zero_tensor(tensor), "it works on a tensor that is only marked as zero")
 
 
 def _check_storage(node: fx.Node) -> None:
@@ -158,20 +179,6 @@ def _check_overlap(node: fx.Node, sizes: SizeTranslator) -> None:
 
 def _layout(tensor: torch.Tensor) -> Iterator[tuple[Any, Any]]:
     return zip(map(expression, tensor.shape), map(expression, tensor.stride()), strict=True)
-
-
-def _describe(x: Any) -> Hashable:
-    """All that a rule can see of an argument."""
-    match x:
-        case fx.Node():
-            return _describe(x.meta["val"])
-        case torch.Tensor():
-            return x.dtype, x.device.type, tuple(_layout(x))
-        case list() | tuple():
-            return tuple(map(_describe, x))
-        case torch.SymInt() | torch.SymFloat() | torch.SymBool():
-            return type(x).__name__, x.node.expr
-    return repr(x)
 
 
 def _depends_on_timing(node: Node) -> bool:

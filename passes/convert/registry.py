@@ -11,6 +11,7 @@ To decline, a rule calls `require`. An op that takes or gives a complex number h
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -146,8 +147,12 @@ def is_view(node: fx.Node) -> bool:
     """Whether the node's result shares its operand's storage."""
     if node.target is operator.getitem:
         return isinstance(node.args[0], fx.Node) and is_view(node.args[0])
-    target = node.target
-    return isinstance(target, OpOverload) and (target.is_view or target.overloadpacket in _UNDECLARED_VIEWS)
+    return isinstance(node.target, OpOverload) and _returns_view(node.target)
+
+
+@cache
+def _returns_view(op: OpOverload) -> bool:
+    return op.is_view or op.overloadpacket in _UNDECLARED_VIEWS
 
 
 def _is_functional_kernel(op: OpOverload) -> bool:

@@ -168,8 +168,9 @@ def is_complex(node: fx.Node) -> bool:
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    value = node.meta.get("val")
-    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor)]
+    if isinstance(value := node.meta.get("val"), torch.Tensor):
+        return [value]
+    return [x for x in value if isinstance(x, torch.Tensor)] if isinstance(value, list | tuple) else []
 
 
 def fixed_offset(node: fx.Node) -> int | None:
