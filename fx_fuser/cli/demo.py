@@ -19,7 +19,7 @@ from fx_fuser.report import explain
 from fx_fuser.report.timing import median_microseconds
 
 _GPU_SHAPE = (8, 1024, 1024)  # batch, sequence, width
-_EMULATED_SHAPE = (2, 16, 128)
+_EMULATED_SHAPE = (1, 16, 128)  # few rows, since larger matmuls this small would all be the library's
 _HEAD = 64
 
 
@@ -76,7 +76,10 @@ def _run(on_gpu: bool, html: Path | None) -> int:
     block, inputs = _example(shape, "cuda" if on_gpu else "cpu")
 
     report = explain(block, *inputs)
-    print(f"The first kernel:\n\n{report.kernels[0].source}\n{report}\n")
+    shown = min(
+        report.kernels, key=lambda kernel: ("mm" not in kernel.ops, "silu" not in kernel.ops, len(kernel.source))
+    )
+    print(f"One of the kernels:\n\n{shown.source}\n{report}\n")
     if html:
         try:
             report.html(html)

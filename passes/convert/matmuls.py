@@ -13,7 +13,7 @@ MATMULS = frozenset(
     op.default
     for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten._weight_int8pack_mm)
 )
-MANY_ROWS = f"it has more than {FEW_ROWS} rows and columns, and is no large 16-bit matmul that a kernel reads on sm_90"
+MANY_ROWS = f"it has over {FEW_ROWS} rows, and no epilogue that can be fused with a gain"
 LEAST_TILED = 1 << 19  # elements of a result
 _MAY_BECOME_FEW = 4 * FEW_ROWS  # a symbolic row count up to this is likely a batch of decoding requests
 _NO_CODES = (*MATMUL_DTYPES, torch.float64, torch.int64, torch.bool)  # values, indices and masks

@@ -14,7 +14,7 @@ def test_the_demo_checks_and_shows_its_kernels(tmp_path, capsys, monkeypatch):
     monkeypatch.delenv("FX_FUSER_EMULATE")
     assert cli.main(["demo", "--html", str(tmp_path / "demo.html")]) == 0
     printed = capsys.readouterr().out
-    for expected in ("__global__", "normalization", "backward", "0 fallbacks", "7 gradients match eager's"):
+    for expected in (") fused_mm_silu", "normalization", "backward", "0 fallbacks", "7 gradients match eager's"):
         assert expected in printed
     assert ("us eager" in printed) == torch.cuda.is_available()
     assert "__global__" in (tmp_path / "demo.html").read_text()
