@@ -60,7 +60,7 @@ class Inliner:
     def address(self, shape: Shape, coordinates: Sequence[Node], index: Shape) -> tuple[Shape, list[Scalar]]:
         """Where these coordinates point in a tensor of `shape`, and the checks that they lie inside it."""
         values = [self.value(coordinate, index) for coordinate in coordinates]
-        return _resolve(shape, coordinates, values, TRUE)
+        return _resolve(shape, coordinates, values, [TRUE] * len(values))
 
     def _run(self, steps: _Steps) -> Scalar:
         """The result of a rule, found by answering its requests from an explicit stack. Each answer is remembered."""
@@ -100,8 +100,11 @@ class Inliner:
             case nodes.Concat():
                 return (yield from self._concat(node, index, mask))
             case nodes.Gather(operands=(source_node, *coordinates)):
-                values = yield from _each(coordinates, index, mask)
-                target, checks = _resolve(source_node.shape, coordinates, values, mask)
+                masks = [_bearing_on(bare, mask) for bare in (yield from _each(coordinates, index, TRUE))]
+                values = []
+                for coordinate, own in zip(coordinates, masks, strict=True):
+                    values.append((yield coordinate, index, own))
+                target, checks = _resolve(source_node.shape, coordinates, values, masks)
                 return checked((yield source_node, target, mask), checks)
             case nodes.Reduce():
                 lengths = [node.operands[0].shape[axis] for axis in node.axes]
@@ -181,6 +184,13 @@ def checked(value: Scalar, checks: Sequence[Scalar], already: Sequence[Scalar] =
     return sc.After(value.dtype, (value, *missing)) if missing else value
 
 
+def _bearing_on(value: Scalar, mask: Scalar) -> Scalar:
+    """The mask without its conditions on other axes, so that a padded row's index is read once for the row."""
+    if isinstance(mask, sc.Apply) and mask.op.name == "bitwise_and":
+        return sc.apply("bitwise_and", *(_bearing_on(value, operand) for operand in mask.operands))
+    return TRUE if mask.axes and mask.axes.isdisjoint(value.axes) else mask
+
+
 def _each(operands: Sequence[Node], index: Shape, mask: Scalar) -> Generator[_Request, Scalar, list[Scalar]]:
     values = []
     for operand in operands:
@@ -195,7 +205,7 @@ def _at(node: Node, index: Shape, formulas: Sequence[Index]) -> Shape:
 
 
 def _resolve(
-    shape: Shape, coordinates: Sequence[Node], values: Sequence[Scalar], mask: Scalar
+    shape: Shape, coordinates: Sequence[Node], values: Sequence[Scalar], masks: Sequence[Scalar]
 ) -> tuple[Shape, list[Scalar]]:
     """The index that a gather's or a scatter's coordinates give, and the range checks that it needs.
 
@@ -203,7 +213,7 @@ def _resolve(
     """
     index: list[Index] = []
     checks: list[Scalar] = []
-    for extent, coordinate, value in zip(shape, coordinates, values, strict=True):
+    for extent, coordinate, value, mask in zip(shape, coordinates, values, masks, strict=True):
         formula = coordinate.value if isinstance(coordinate, nodes.Iota | nodes.Constant) else -1
         if isinstance(formula, Index) and ix.at_most(0, formula) and ix.at_most(formula, extent - 1):
             assert isinstance(value, sc.Position | sc.Const)

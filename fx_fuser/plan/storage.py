@@ -39,6 +39,7 @@ _MAX_INDICES = 5  # at which one consumer takes a value: a chain of shifts doubl
 _MAX_COPIES = 64  # of a value's code in one consumer
 _LEAST_STAGE = 128  # elements for each partial result, which makes its traffic negligible
 _MAX_REPETITION = 4 * MAX_REPETITION
+_MANY_RESULTS = 1 << 18
 _COSTLY = 12  # instructions
 _LOOKUP = 80  # what an index's load and check, and the wait for it, are worth in instructions
 _MANY_REPEATS = 32
@@ -236,6 +237,8 @@ def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, beside: frozenset[N
         return True
     if isinstance(node, Reduce) and any(use.is_broadcast and _count(use.root, facts) == count for use in uses):
         return True  # as a loop, it can share its rows with those consumers
+    if isinstance(node, Reduce) and count >= _MANY_RESULTS and any(_reduces_alike(node, s) for s in cone.sources):
+        return True  # as a loop, it can share the norm's pass over the data
     if isinstance(node, Cast) and isinstance(node.operands[0], Scan):
         return node.dtype.itemsize < node.operands[0].dtype.itemsize  # the scan then stores fewer bytes
     if isinstance(node, Gather) and any(use.varies_last and use.repeats >= _MANY_REPEATS for use in uses):
@@ -267,6 +270,10 @@ def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, beside: frozenset[N
             return True
     walks = sum(min(1, lookups) for lookups in by_consumer.values())
     return saved_bytes(walks, read) > 0 or (len(by_consumer) - 1) * cone.depth > _MAX_DEPTH
+
+
+def _reduces_alike(node: Reduce, other: Node) -> bool:
+    return isinstance(other, Reduce) and other.operands[0].shape == node.operands[0].shape
 
 
 def _count(node: Node, facts: Facts) -> int:

@@ -134,7 +134,7 @@ class _Tally:
 
     def __init__(self, estimator: Estimator, nest: Nest, work: Work, schedule: Schedule) -> None:
         self._nest, self._schedule, self._tilings = nest, schedule, schedule.tilings
-        self._target, self._extents = estimator.target, estimator.extents
+        self._target, self._facts, self._extents = estimator.target, estimator.facts, estimator.extents
         self._lengths = [prod(self._extents[axis] for axis in tiling.axes) for tiling in self._tilings]
         tiles = [-(-max(1, n // t.vector) // t.tile) for t, n in zip(self._tilings, self._lengths, strict=True)]
         self._blocks = [tiling.blocks or count for tiling, count in zip(self._tilings, tiles, strict=True)]
@@ -196,7 +196,7 @@ class _Tally:
             is_split = any(n > 1 for t, n in zip(self._tilings, self._blocks, strict=True) if t.within(level.axes))
             if is_split and not self._schedule.cluster:
                 results = self._schedule.threads // shape.size * held
-                usage.launches, usage.dram_bytes = 2, results * sum(map(state_bytes, level.states))
+                usage.launches, usage.dram_bytes = 2, 2 * results * sum(map(state_bytes, level.states))
 
     def _is_staged(self, stream: Stream) -> bool:
         return self._schedule.staged and isinstance(stream.leader, Load) and self._nest.part.covers(stream.leader)
@@ -269,13 +269,12 @@ class _Tally:
             wave[place] = int(wave[place] * min(left, self._blocks[place]))
             left = max(1.0, left / self._blocks[place])
         waves = prod(max(1, length / side) for length, side in zip(self._lengths, wave, strict=True))
-        trips = 0.0
+        trips, from_dram = 0.0, defaultdict[tuple[type, Buffer], list[float]](list)
         for stream in streams:
             is_direct = stream.leader not in patched
             again = stream.passes if self._walks_again and is_direct and not self._is_staged(stream) else 1
-            usage.dram_bytes += (
-                self._touched(stream, wave, _BURST_BYTES) * _BURST_BYTES * again**missed * waves / usage.blocks
-            )
+            size = self._touched(stream, wave, _BURST_BYTES) * _BURST_BYTES * waves * again**missed
+            from_dram[type(stream.leader), stream.leader.buffer].append(size)
             is_whole = not is_direct and self._walks_again
             box, times = (own, 1) if is_whole or not stream.strides else (self._sides, steps * again)
             if isinstance(stream.leader, Store) and is_direct:
@@ -289,6 +288,9 @@ class _Tally:
             usage.lines += lines
             is_wide = min(run.width for run in stream.runs) * stream.leader.dtype.itemsize >= 4
             trips = max(trips, stream.round * (1 if self._is_staged(stream) and is_wide else times))
+        for (_, buffer), sizes in from_dram.items():  # streams that walk the same buffer find each other's data in L2
+            whole = self._facts.hint(buffer.span) * buffer.dtype.itemsize
+            usage.dram_bytes += max(*sizes, min(sum(sizes), whole)) / usage.blocks
         usage.trips = trips / 2 if self._schedule.prefetch else trips
 
     def _touched(self, stream: Stream, box: Sequence[int], granule: int) -> float:

@@ -58,8 +58,9 @@ class Problem:
 
     @cached_property
     def outcome(self) -> Nest | Refusal:
-        """The part's nest with its rows along memory, or why it has none."""
-        return nest_of(self.part, self.order[-1] if len(self.part.reduced) > 1 else None)
+        """The part's nest, with its rows along memory if they can be, or why it has none."""
+        along = nest_of(self.part, self.order[-1] if len(self.part.reduced) > 1 else None)
+        return across if isinstance(along, Refusal) and isinstance(across := nest_of(self.part), Nest) else along
 
     @property
     def nest(self) -> Nest:

@@ -60,6 +60,7 @@ class _Choices:
     sides: tuple[_Side, ...]
     patched: frozenset[Buffer]
     recompute: bool = False
+    crowd: int = 4  # blocks for each SM, where they loop down columns
 
     def changing(self, place: int, **counts: int) -> "_Choices":
         side = self.sides[place]._replace(**counts)  # type: ignore[arg-type]
@@ -120,8 +121,7 @@ class _Search:
     def _starts(self) -> Iterator[_Choices]:
         problem, nest = self._problem, self._nest
         leads = [problem.innermost(access) for access in problem.major]
-        leads = [problem.among(nest.row_axes)[-1]] if nest.columns else [*leads, *problem.among(nest.row_axes)[-1:]]
-        for lead in filter(None, dict.fromkeys(leads)):
+        for lead in filter(None, dict.fromkeys([*leads, *problem.among(nest.row_axes)[-1:]])):
             starts = [x for line in (1, 2, 4) for x in self._starts_along(lead, self._box(LINE_BYTES // line))]
             yield min(starts, key=self._time)
 
@@ -138,7 +138,8 @@ class _Search:
     def _starts_along(self, lead: Symbol, box: dict[Symbol, int]) -> Iterator[_Choices]:
         """That box, grown until it keeps a block busy, with the lanes along `lead`."""
         problem, rows, extents = self._problem, self._nest.row_axes, self._estimator.extents
-        order = sorted(problem.order, key=lambda axis: ((axis in rows) == (lead in rows), axis is lead))
+        rows_last = lead in rows or bool(self._nest.columns)
+        order = sorted(problem.order, key=lambda axis: ((axis in rows) == rows_last, axis is lead))
         box |= {axis: extents[axis] for axis in rows if self._nest.columns}
         for axis in reversed((*problem.apart_from(rows), *problem.among(rows))):
             while prod(box.values()) * 2 <= _THREADS * _POINTS and box[axis] < extents[axis]:
@@ -150,9 +151,10 @@ class _Search:
         widest = VECTOR_BYTES // problem.major[0].dtype.itemsize
         for vector in (v for v in dict.fromkeys((widest, 2, 1)) if ix.divides(v, extent([lead]))):
             sides = [_Side(axes, box[axes[-1]], vector if axes[-1] is lead else 1) for axes in groups]
+            first = next(place for place, side in enumerate(sides) if lead in side.axes)
             for count in (2**n for n in range(_THREADS.bit_length() - 1)):
                 shares = [side.length / (side.vector * side.threads) for side in sides]
-                place = len(sides) - 1 if count < WARP // 4 and shares[-1] > 1 else shares.index(max(shares))
+                place = first if count < WARP // 4 and shares[first] > 1 else shares.index(max(shares))
                 sides[place] = sides[place]._replace(threads=2 * sides[place].threads)
             for patched in (crossing, self._buffers):
                 yield _Choices(tuple(sides), frozenset(patched).intersection(self._buffers))
@@ -163,6 +165,8 @@ class _Search:
     def _neighbours(self, choices: _Choices) -> Iterator[_Choices]:
         sides, change = choices.sides, choices.changing
         yield replace(choices, recompute=not choices.recompute)
+        crowds = (choices.crowd + 1, choices.crowd - 1, 2 * choices.crowd) if self._nest.columns else ()
+        yield from (replace(choices, crowd=crowd) for crowd in crowds if crowd)
         yield from (replace(choices, patched=choices.patched ^ {buffer}) for buffer in self._buffers)
         for place, (axes, length, vector, threads, blocks) in enumerate(sides):
             yield change(place, length=self._length(axes))
@@ -201,7 +205,7 @@ class _Search:
         if nest.columns:
             if not in_registers or tilings[-1] not in along or prod(t.unroll * t.vector for t in along) > _MAX_COLUMNS:
                 return None
-            tilings = self._over_columns(tilings, nest.columns.axes)
+            tilings = self._over_columns(tilings, nest.columns.axes, choices.crowd)
         schedule = Schedule(
             "search",
             tuple(tilings),
@@ -236,13 +240,12 @@ class _Search:
             return tiling
         return replace(tiling, blocks=side.blocks, steps=tiles if is_static else None)
 
-    def _over_columns(self, tilings: Sequence[Tiling], over: frozenset[Symbol]) -> list[Tiling]:
+    def _over_columns(self, tilings: Sequence[Tiling], over: frozenset[Symbol], crowd: int) -> list[Tiling]:
         """The tilings with a loop down the columns: along their longest, in blocks enough to fill the GPU."""
         facts, target = self._problem.facts, self._problem.target
         looping = max((t for t in tilings if t.within(over)), key=lambda tiling: facts.hint(tiling.block_count))
         others = prod(facts.hint(tiling.block_count) for tiling in tilings if tiling is not looping)
-        wanted = target.resident_threads // 2 // prod(tiling.threads for tiling in tilings)
-        blocks = max(1, min(facts.hint(looping.block_count), wanted // max(1, others)))
+        blocks = max(1, min(facts.hint(looping.block_count), target.sm_count * crowd // max(1, others)))
         return [replace(t, blocks=blocks, steps=None) if t is looping else t for t in tilings]
 
     def _with_occupancy(self, schedule: Schedule) -> Schedule:

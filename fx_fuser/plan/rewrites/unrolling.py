@@ -20,6 +20,8 @@ _MAX_UNROLLED_PIECES = 4
 _SHORT_RUN = 4  # an innermost axis up to this long belongs inside a thread
 _SHARED_LOADS = 1.5  # two neighbours go together if they need less than this many times the loads of one
 _MAX_UNROLLED_SCALARS = 1200
+_LARGE_BYTES = 4 << 20  # of a tensor for which longer code pays
+_STENCIL_LOADS = 0.8  # of what its points would load apart, which is the most that a thread may
 _MAX_CODES = 16  # in one element of a quantized weight
 _MAX_CUTS = 12
 _CUT_ALIGNMENT = 8  # elements; narrower pieces of a row would share memory sectors and lose their vectors
@@ -57,7 +59,7 @@ def refine(part: Part, axes: Axes, facts: Facts) -> list[Part]:
         elif len(finished) + len(pending) < _MAX_CUTS and (pieces := _cut(part, axes, facts)):
             pending[:0] = [simplify(piece, axes) for piece in pieces]
         else:
-            finished.append(part)
+            finished.append(_unroll_neighbours(part, axes, facts))
     return finished
 
 
@@ -156,15 +158,46 @@ def _unroll_overlap(part: Part) -> Part | None:
     return next((both for both in unrolled if large_loads(both) < _SHARED_LOADS * large_loads(part)), None)
 
 
+def _unroll_neighbours(part: Part, axes: Axes, facts: Facts) -> Part:
+    """The part in which one thread takes a vector of a stencil's row, and of two rows if it can.
+
+    Its points then share their neighbours' loads, and what is computed from those. Only the vector's ends keep a mask.
+    """
+    large = [access for access in part.accesses if part.covers(access)]
+    is_large = max((traffic(access, facts) for access in large), default=0) >= _LARGE_BYTES
+    if not is_large or len(part.reduced) > 1 or len(part.stores) > len(part.writes):
+        return part
+    *others, inner = memory_order(part.axes, part.accesses, facts)
+    if any(ix.stride_of(access.index, inner) != 1 for access in large):
+        return part
+    widest = VECTOR_BYTES // max(access.dtype.itemsize for access in large)
+    factors = {inner: next(n for n in (widest, 4, 2, 1) if n <= widest and ix.divides(n, extent([inner])))}
+    factors |= {axis: 2 for axis in others[-1:] if ix.divides(2, extent([axis])) and not part.reductions}
+    for axis, factor in [(x, n) for x, n in factors.items() if n > 1 and _reads_neighbours(part, x)]:
+        if _can_unroll(part, [axis], factor, widest):
+            whole = unroll(part, axis) if axis.stop == factor else unroll(*split(part, axis, factor, axes)[::2])
+            part = whole if len(whole.find(Load)) < _STENCIL_LOADS * factor * len(part.find(Load)) else part
+    return part
+
+
+def _reads_neighbours(part: Part, axis: Symbol) -> bool:
+    """Whether some load reads what another does at the next point along the axis."""
+    loads = [load for load in part.find(Load) if axis in ix.symbols(load.index)]
+    places = {(load.buffer, load.index) for load in loads}
+    return any((load.buffer, ix.substitute(load.index, {axis: axis.expr + 1})) in places for load in loads)
+
+
 def _cut(part: Part, axes: Axes, facts: Facts) -> list[Part]:
     """The two parts on either side of an edge, or none if no edge is worth a cut."""
     if part.reductions or not part.find(Load):
         return []
     order = memory_order(part.axes, part.accesses, facts)
+    strides = [strides_of(access, facts) for access in part.accesses if part.covers(access)]
     for axis in order:
+        is_row = axis is order[-1] or any(own[axis] == 1 for own in strides)
         is_long = facts.hint(extent([axis])) >= _SHORTEST_CUT_ROW
         for edge in _edges(part, axis):
-            if axis is not order[-1] or (is_long and ix.divides(_CUT_ALIGNMENT, edge)):
+            if not is_row or (is_long and ix.divides(_CUT_ALIGNMENT, edge)):
                 spans = ((0, edge), (edge, extent([axis]) - edge))
                 pieces = [(start, *axes.over([length])) for start, length in spans]
                 return [replace_axis(part, axis, new, start + place) for start, new, (place,) in pieces]

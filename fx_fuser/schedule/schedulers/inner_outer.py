@@ -33,6 +33,9 @@ def propose(problem: Problem) -> Iterator[Schedule | Refusal]:
     if not nest.columns:
         return
     inner, outer = nest.row_axes, nest.columns.axes
+    if problem.order[-1] not in inner:
+        yield Refusal("it would reduce rows and columns, and the rows do not run along memory")
+        return
     if (length := problem.facts.ceiling(extent(inner))) is None:
         yield Refusal("the row's length has no bound, so its columns' states cannot be kept in registers")
         return
