@@ -100,7 +100,8 @@ def holds_whole_row(nest: Nest, tiling: Tiling) -> bool:
 def patchable(part: Part) -> list[tuple[Access, ...]]:
     """The accesses that could go through patches, with those together whose addresses differ only by constants.
 
-    Idle threads find anything in a patch, so no index may come from one.
+    Idle threads find anything in a patch, so no index may come from one. Pieces reach past a stretch's ends, so a
+    temporary must have no gaps, which nothing has written.
     """
     indices = set(reachable(part.find(Checked)))
     groups: dict[object, list[Access]] = defaultdict(list)
@@ -111,7 +112,13 @@ def patchable(part: Part) -> list[tuple[Access, ...]]:
             is_plain = not part.scatters and len(access.operands) == 1 and not access.combine
         if is_plain and part.covers(access) and access.buffer.aligned and access.buffer.role != "shared":
             groups[type(access), access.buffer, access.index - ix.constant_term(access.index)].append(access)
-    return [tuple(sorted(group, key=lambda x: ix.constant_term(x.index))) for group in groups.values()]
+
+    def may_have_gaps(group: list[Access]) -> bool:
+        buffer, is_load = group[0].buffer, isinstance(group[0], Load)
+        return is_load and buffer.role != "in" and not ix.at_most(buffer.span, extent(part.axes) * len(group))
+
+    whole = (group for group in groups.values() if not may_have_gaps(group))
+    return [tuple(sorted(group, key=lambda x: ix.constant_term(x.index))) for group in whole]
 
 
 def bank_conflicts(patch: Patch, tilings: Sequence[Tiling], width: int) -> int:

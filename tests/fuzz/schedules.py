@@ -3,10 +3,12 @@
 from dataclasses import fields, replace
 
 from fx_fuser.ir import index as ix
-from fx_fuser.schedule import proposals
+from fx_fuser.schedule import in_fewest_passes, proposals
+from fx_fuser.schedule.cost import Estimator
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Algorithm, Residence, Schedule, Tiling
 from fx_fuser.schedule.schedulers.one_block import in_one_block
+from fx_fuser.schedule.search import can_search, search
 from fx_fuser.schedule.validate import ScheduleError, validate
 from fx_fuser.target import WARP
 
@@ -17,6 +19,7 @@ TARGETS = {
     "small": {"sm_count": 4, "l2_bytes": 16 << 10},
     "sm_80": {"arch": 80, "sm_count": 2, "shared_bytes": 48 << 10, "l2_bytes": 4 << 10},
 }
+_SEARCHED = 0.1
 _ATTEMPTS = 300
 _MAX_POINTS = 32  # in one thread's tile, which sets the time to build
 _MAX_THREADS = 20_000  # beyond one for each element, which sets the time to emulate
@@ -36,6 +39,7 @@ def chooser(kind, rng, chosen):
         if kind == "random" and schedule.scheduler == "few_rows" and rng.random() < 0.7:
             schedule = _varied(problem, schedule, rng) or schedule
         elif kind == "random" and not schedule.feed:
+            schedule = (_searched if rng.random() < _SEARCHED else random_schedule)(problem, rng) or schedule
             schedule = random_schedule(problem, rng) or schedule
         chosen.append(schedule)
         return schedule
@@ -56,6 +60,17 @@ def random_schedule(problem, rng):
         if _is_valid(problem, schedule := _with_prologues(problem, schedule)):
             return schedule
     return None
+
+
+def _searched(problem, rng):
+    """Any schedule that the search meets, often with every operand in a patch. Few free draws have useful patches."""
+    shortest, estimator = in_fewest_passes(problem), Estimator(problem.part, problem.target, problem.facts)
+    if not can_search(shortest) or not (found := search(shortest, estimator, 100)):
+        return None
+    schedule, part = rng.choice(found).schedule, problem.part
+    validate(part, schedule, problem.target, problem.facts.scratch())
+    patched = replace(schedule, residences=tuple((x, Residence.PATCH) for x in dict.fromkeys(part.reads + part.writes)))
+    return patched if rng.random() < 0.7 and _is_valid(problem, patched) else schedule
 
 
 def _is_valid(problem, schedule):

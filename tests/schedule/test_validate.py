@@ -15,9 +15,10 @@ from fx_fuser.schedule import proposals
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.resources import shared_bytes
 from fx_fuser.schedule.rewrites import suited
-from fx_fuser.schedule.schedule import Schedule, Tiling
+from fx_fuser.schedule.schedule import Residence, Schedule, Tiling
 from fx_fuser.schedule.validate import ScheduleError, validate
 from fx_fuser.target import Target
+from tests.support.parts import buffer
 
 
 def spread(x, like, places):
@@ -65,6 +66,7 @@ def test_every_proposal_is_valid(name, shape, target):
 WARP = {"threads": 32}
 WHOLE = {"threads": 32, "blocks": 1, "steps": None}
 PEELED = {**WHOLE, "vector": 8, "peel": 0}
+PATCHED = {"residences": ((buffer("in0"), Residence.PATCH),)}
 
 
 @pytest.mark.parametrize(
@@ -86,6 +88,9 @@ PEELED = {**WHOLE, "vector": 8, "peel": 0}
         ("centre", {"unroll": 2}, {**WHOLE, "steps": 10}, {"staged": True}, "stages one row"),
         ("centre", {}, {**WHOLE, "vector": 4, "steps": 1000}, {"staged": True}, "512000 bytes of shared memory"),
         ("rows", {"blocks": 2, "steps": None}, WHOLE, {"prefetch": True}, "to be prefetched"),
+        ("centre", {}, WHOLE, PATCHED, "wait in a patch for several passes"),
+        ("rows", {}, PEELED, PATCHED, "with patches no tiling is peeled"),
+        ("rows", {}, WHOLE, {**PATCHED, "persistent_blocks": 2}, "patches cannot go with"),
         ("both", {}, WHOLE, {}, "a row must fit in one step"),
         ("both", {}, {"threads": 320}, {"cluster": True}, "cannot use a cluster"),
         ("sort", {}, WARP, {}, "row cannot be split among blocks"),

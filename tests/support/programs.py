@@ -60,6 +60,10 @@ def norm_in_blocks(x, weight):
     return blocks / scale, scale, x.float().square().mean(-1)
 
 
+def crossed_norm(x, turned):
+    return F.layer_norm(x + turned.mT, x.shape[-1:])
+
+
 def softmax(x):
     return x.softmax(-1)
 

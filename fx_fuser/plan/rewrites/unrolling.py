@@ -164,7 +164,7 @@ def _unroll_neighbours(part: Part, axes: Axes, facts: Facts) -> Part:
     Its points then share their neighbours' loads, and what is computed from those. Only the vector's ends keep a mask.
     """
     large = [access for access in part.accesses if part.covers(access)]
-    is_large = max((traffic(access, facts) for access in large), default=0) >= _LARGE_BYTES
+    is_large = bool(part.axes) and any(traffic(access, facts) >= _LARGE_BYTES for access in large)
     if not is_large or len(part.reduced) > 1 or len(part.stores) > len(part.writes):
         return part
     *others, inner = memory_order(part.axes, part.accesses, facts)
