@@ -1,15 +1,17 @@
 """Loads. A tile's loads are all issued before any is used, so that their latencies overlap."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from fx_fuser.codegen.fragment import Fragment, Layout
+from fx_fuser.codegen.narrow import needed_by
 from fx_fuser.codegen.statements import Assign, Call, Code, Collect, Declare, code, joined
 from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.scalars import Load, Scalar
+from fx_fuser.ir.traversal import postorder
 from fx_fuser.schedule.tile import Run, Tile
 
 
@@ -17,11 +19,22 @@ def pack_type(run: Run) -> str:
     return f"Pack<{C_NAMES[run.buffer.dtype]}, {run.length}>"
 
 
-def load_rounds(roots: Iterable[Scalar], tile: Tile) -> list[list[Run]]:
+def fetched_for(roots: Iterable[Scalar], stashed: Collection[Scalar]) -> list[Scalar]:
+    """All that is loaded or computed for `roots` within their pass. A shorter form may reach past a stashed value."""
+
+    def operands(scalar: Scalar) -> tuple[Scalar, ...]:
+        if scalar in stashed or (isinstance(scalar, sc.Accumulate) and scalar.over):
+            return ()
+        return (*scalar.operands, *needed_by(scalar)) if stashed else scalar.operands
+
+    return [scalar for scalar in postorder(roots, operands) if scalar not in stashed]
+
+
+def load_rounds(roots: Iterable[Scalar], tile: Tile, stashed: Collection[Scalar]) -> list[list[Run]]:
     """The runs that `roots` read, in rounds. `table[ids[i]]` takes two, as one address needs the other load."""
     depth: dict[Scalar, int] = {}
     rounds: dict[int, dict[Run, None]] = defaultdict(dict)
-    for scalar in sc.within_pass(roots):
+    for scalar in fetched_for(roots, stashed):
         depth[scalar] = max((depth.get(operand, 0) for operand in scalar.operands), default=0)
         if isinstance(scalar, Load):
             rounds[depth[scalar]][tile.place[scalar][0]] = None
@@ -35,10 +48,11 @@ class Loads:
     def __init__(self, values: Values) -> None:
         self._values, self._builder = values, values.builder
         self.staged: dict[Run, Code] = {}  # the runs that wait in shared memory, each with its address there
+        self.stashed: Collection[Scalar] = ()  # the values for which the current step needs no loads
 
     def fetch(self, roots: Iterable[Scalar], tile: Tile, walks: Sequence[Walk]) -> list[Run]:
         """Load what `roots` read at the thread's positions along `walks`, each as far out as it can be; return that."""
-        rounds = load_rounds(roots, tile)
+        rounds = load_rounds(roots, tile, self.stashed)
         for runs in rounds:
             groups: dict[tuple[int, Layout], list[Run]] = defaultdict(list)
             for run in runs:

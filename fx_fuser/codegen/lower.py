@@ -29,6 +29,7 @@ from fx_fuser.codegen.patches import Patches
 from fx_fuser.codegen.prefetch import RegisterPrefetch, Ring, Viewpoint
 from fx_fuser.codegen.printer import format_statements
 from fx_fuser.codegen.rows import RowKeeper
+from fx_fuser.codegen.stash import Stash
 from fx_fuser.codegen.statements import Call, Code, Comment, Scope
 from fx_fuser.codegen.stores import Writer
 from fx_fuser.codegen.strips import Strips
@@ -97,10 +98,10 @@ class _Lowering:
         self.residences = residences(nest, schedule, self.tile)
         streams = not {Residence.RING, Residence.NEXT_STEP}.isdisjoint(self.residences.values())
         backwards = schedule.backwards and not schedule.has_patches
-        adjoining = [c for c in cursors if schedule.has_patches and holds_whole_row(nest, c.tiling)]
+        adjoining = [c for c in cursors if schedule.has_patches and holds_whole_row(nest, schedule, c.tiling)]
         self.walks = [Walk(c, values.index, backwards, streams and c is cursors[-1], c in adjoining) for c in cursors]
         self.frame = Frame(nest, schedule, self.tile, self.walks, values, self.loads)
-        self.patches = Patches(self.frame)
+        self.patches, self.stash = Patches(self.frame), Stash(self.frame)
         self.collective = collective_for(self.frame)
         self.grid = Grid(schedule, self.walks, values.index, nest.row_axes)
         if tiled:
@@ -121,7 +122,7 @@ class _Lowering:
             self._prologue(suited(first, schedule), schedule)
         with self.grid.tiles():
             self.collective.begin_rows()
-            with self._rows(), self.patches.around(passes=True):
+            with self._rows(), self.patches.around_passes():
                 self._row()
             self.collective.end_rows(self.grid.lap)
 
@@ -194,5 +195,6 @@ class _Lowering:
             if inner.lockstep:
                 self.ring.advance(self.grid.turn)
                 self.next_step.advance(self.grid.turn)
-            with self.patches.around(passes=False):
-                self.collective.step(number, self.tile, self.walks, [self.keeper, writer(self.tile, self.walks)])
+            with self.stash.step(number), self.patches.around_step([*self.collective.needs(number), *stores]):
+                sinks = [self.keeper, self.stash, writer(self.tile, self.walks)]
+                self.collective.step(number, self.tile, self.walks, sinks)

@@ -1,9 +1,10 @@
 """Copying patches between global and shared memory, and finding a thread's runs in them. See schedule/patches.py."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from fx_fuser.codegen.frame import Frame
+from fx_fuser.codegen.loads import fetched_for
 from fx_fuser.codegen.statements import Barrier, Call, Code, Collect, For, If, Publish, code, joined
 from fx_fuser.codegen.values import InPatch
 from fx_fuser.ir import index as ix
@@ -11,8 +12,8 @@ from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.layout import unflatten
 from fx_fuser.ir.loop.part import extent
-from fx_fuser.ir.loop.scalars import TRUE, Access, Load
-from fx_fuser.schedule.patches import Patch, holds_whole_row, patches_of
+from fx_fuser.ir.loop.scalars import TRUE, Access, Load, Scalar
+from fx_fuser.schedule.patches import Patch, holds_whole_row, patches_of, serve_all_passes
 
 _UNROLLED_TURNS = 8
 
@@ -23,7 +24,7 @@ class Patches:
     def __init__(self, frame: Frame) -> None:
         self._frame, self._values, self._walks = frame, frame.values, frame.walks
         self._builder, self._index = frame.values.builder, frame.values.index
-        self._whole = [holds_whole_row(frame.nest, walk.tiling) for walk in frame.walks]
+        self._whole = [holds_whole_row(frame.nest, frame.schedule, walk.tiling) for walk in frame.walks]
         self._arrays: dict[Patch, str] = {}
         for patch in filter(self._holds_its_runs, patches_of(frame.nest, frame.schedule)):
             array = self._builder.shared_array("patch", C_NAMES[patch.accesses[0].dtype], patch.bytes)
@@ -31,26 +32,35 @@ class Patches:
             for access in patch.accesses:
                 self._values.patched[frame.tile.place[access][0]] = self._place(patch, access, array)
 
+    def around_passes(self) -> AbstractContextManager[None]:
+        """Around all the passes over a row."""
+        is_now = self._arrays and serve_all_passes(self._frame.nest, self._frame.schedule)
+        return self._around(self._frame.nest.part.scalars) if is_now else nullcontext()
+
+    def around_step(self, roots: Sequence[Scalar]) -> AbstractContextManager[None]:
+        """Around one step of a pass, which needs these `roots`."""
+        nest, stashed = self._frame.nest, self._frame.loads.stashed
+        if not self._arrays or serve_all_passes(nest, self._frame.schedule):
+            return nullcontext()
+        return self._around(fetched_for(roots, stashed) if nest.passes > 1 else nest.part.scalars)
+
     @contextmanager
-    def around(self, passes: bool) -> Iterator[None]:
-        """Copy in, and afterwards out: around all the `passes` over a row, or around each step of the only one."""
-        frame = self._frame
-        if not self._arrays or passes != (frame.nest.passes > 1):
-            yield
-            return
-        loaded = [patch for patch in self._arrays if not patch.is_stored]
+    def _around(self, needed: Sequence[Scalar]) -> Iterator[None]:
+        """Copy in the patches that are needed, and afterwards copy out."""
+        frame, used = self._frame, [patch for patch in self._arrays if not set(patch.accesses).isdisjoint(needed)]
+        loaded = [patch for patch in used if not patch.is_stored]
         for patch in loaded:
             self._copy(patch)
         if loaded and not any(self._whole):  # the other large loads are on their way during the wait
-            part, tile = frame.nest.part, frame.tile
-            large = (x for x in part.find(Load) if x.operands == (TRUE,) and part.covers(x))
-            frame.loads.fetch([x for x in large if tile.place[x][0] not in self._values.patched], tile, self._walks)
+            large = (x for x in needed if isinstance(x, Load) and x.operands == (TRUE,) and frame.nest.part.covers(x))
+            direct = [x for x in large if frame.tile.place[x][0] not in self._values.patched]
+            frame.loads.fetch(direct, frame.tile, self._walks)
         if loaded:
             self._builder.add(Call(Code("wait_for_copies()")))
         yield
-        for patch in (patch for patch in self._arrays if patch.is_stored):
+        for patch in (patch for patch in used if patch.is_stored):
             self._copy(patch)
-        if any(walk.tiling.loops and not whole for walk, whole in zip(self._walks, self._whole, strict=True)):
+        if used and any(walk.tiling.loops and not whole for walk, whole in zip(self._walks, self._whole, strict=True)):
             self._builder.add(Barrier("block", "the next step overwrites the patches"))
 
     def _holds_its_runs(self, patch: Patch) -> bool:

@@ -15,7 +15,9 @@ from fx_fuser.ir.loop.nest import Nest, Scanning
 from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.ir.loop.scalars import Access, Buffer, Load, Store
 from fx_fuser.plan.access import traffic
-from fx_fuser.schedule.patches import Patch, bank_conflicts, holds_whole_row, lanes_of, patches_of
+from fx_fuser.schedule.patches import Patch, bank_conflicts, lanes_of, patches_of, serve_all_passes
+from fx_fuser.schedule.residence import loops_along_rows
+from fx_fuser.schedule.reuse import stashed_values
 from fx_fuser.schedule.resources import shared_bytes, state_bytes
 from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Algorithm, Schedule, nest_under
@@ -108,7 +110,7 @@ class Estimator:
         last = schedule.tilings[-1]
         if isinstance(nest.rows, Scanning) and last.threads < WARP:
             return False
-        if not schedule.staged and any(holds_whole_row(nest, tiling) for tiling in schedule.tilings):
+        if not schedule.staged and nest.passes > 1 and loops_along_rows(nest, schedule):
             return False
         large = (stream for stream in work.streams if self.part.covers(stream.leader))
         runs = [(run, variation) for stream in large for run, variation in stream.runs.items()]
@@ -118,9 +120,9 @@ class Estimator:
     def _work(self, schedule: Schedule) -> tuple[Nest, Work]:
         nest = self.nest(schedule)
         assert nest is not None
-        key = schedule.algorithm, *((tiling.axes, tiling.vector, tiling.peel) for tiling in schedule.tilings)
+        key = schedule.algorithm, schedule.stashes, *((tiling.axes, tiling.vector, tiling.peel) for tiling in schedule.tilings)
         if key not in self._works:
-            self._works[key] = work_of(nest, schedule.tilings, self.facts)
+            self._works[key] = work_of(nest, schedule.tilings, schedule.stashes, self.facts)
         return nest, self._works[key]
 
     def microseconds(self, schedule: Schedule) -> float:
@@ -141,21 +143,25 @@ class _Tally:
         self._steps = [-(-count // blocks) for count, blocks in zip(tiles, self._blocks, strict=True)]
         self._sides = [tiling.tile * tiling.vector for tiling in self._tilings]
         self._lanes = lanes_of(self._tilings)
-        self._walks_again = any(holds_whole_row(nest, tiling) for tiling in self._tilings)
+        self._walks_again = nest.passes > 1 and loops_along_rows(nest, schedule)
         self._rows = prod(n for t, n in zip(self._tilings, self._steps, strict=True) if not t.within(nest.row_axes))
         self.usage = usage = Usage(prod(self._blocks), schedule.threads // WARP)
 
         keeps = not (self._walks_again or schedule.recompute)
         counts = work.once if keeps else work.in_each_pass
         usage.instructions += sum(count * self._times(variation) for variation, count in counts.items())
-        usage.registers += sum(map(self._in_step, work.kept)) if keeps else 0
-        self._teams()
         patches = patches_of(nest, schedule)
         patched = {access: patch for patch in patches for access in patch.accesses}
         for stream in work.streams:
             self._runs(stream, patched.get(stream.leader))
+        usage.registers = max(usage.registers, _SPARE_REGISTERS + keeps * sum(map(self._in_step, work.kept)))
+        self._teams()
         for patch in patches:
             self._copies(patch)
+        for value in stashed_values(nest) if schedule.stashes else ():
+            words = prod(tiling.unroll * tiling.vector for tiling in self._tilings) * value.dtype.itemsize / 4
+            usage.instructions += prod(self._steps) * words * nest.passes * (0.25 + 2 * (value.dtype.itemsize < 4))
+            usage.turns += prod(self._steps) * words * nest.passes * usage.warps
         self._occupy(shared_bytes(nest, schedule, patches))
         self._memory(work.streams, patched)
 
@@ -211,7 +217,7 @@ class _Tally:
         lines: dict[int, float] = {}
         for run, variation in stream.runs.items():
             moves = run.length // run.width * self._times(variation)
-            if is_load and not (patch and self._nest.passes == 1):
+            if is_load and not (patch and (self._nest.passes == 1 or self._walks_again)):
                 ahead = 2.5 if self._schedule.prefetch else 1
                 usage.registers += (
                     ahead * self._in_step(variation) * max(run.length // run.width, run.length * size / 4)
@@ -233,7 +239,7 @@ class _Tally:
 
     def _copies(self, patch: Patch) -> None:
         usage, pieces = self.usage, patch.stretches * patch.pieces
-        times = self._rows if self._nest.passes > 1 else prod(self._steps)
+        times = self._rows if serve_all_passes(self._nest, self._schedule) else prod(self._steps)
         has_edges = patch.is_stored and patch.pieces * patch.piece != patch.length
         edged = min(1, 2 * WARP / patch.pieces) * has_edges  # the share of the warps that meet an edge
         turns = times * -(-pieces // self._schedule.threads)
@@ -272,10 +278,10 @@ class _Tally:
         trips, from_dram = 0.0, defaultdict[tuple[type, Buffer], list[float]](list)
         for stream in streams:
             is_direct = stream.leader not in patched
-            again = stream.passes if self._walks_again and is_direct and not self._is_staged(stream) else 1
+            is_whole = not is_direct and self._walks_again and not self._schedule.stashes
+            again = stream.passes if self._walks_again and not is_whole and not self._is_staged(stream) else 1
             size = self._touched(stream, wave, _BURST_BYTES) * _BURST_BYTES * waves * again**missed
             from_dram[type(stream.leader), stream.leader.buffer].append(size)
-            is_whole = not is_direct and self._walks_again
             box, times = (own, 1) if is_whole or not stream.strides else (self._sides, steps * again)
             if isinstance(stream.leader, Store) and is_direct:
                 continue

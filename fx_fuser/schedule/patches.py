@@ -86,14 +86,19 @@ def patches_of(nest: Nest, schedule: Schedule) -> list[Patch]:
     wanted = {buffer for buffer, residence in schedule.residences if residence is Residence.PATCH}
     if not wanted:
         return []
-    sides = tuple(_side(nest, tiling) for tiling in schedule.tilings)
+    sides = tuple(_side(nest, schedule, tiling) for tiling in schedule.tilings)
     groups = (group for group in patchable(nest.part) if group[0].buffer in wanted)
     return [patch for group in groups for patch in _patches(group, sides, schedule.tilings)]
 
 
-def holds_whole_row(nest: Nest, tiling: Tiling) -> bool:
-    """Whether patches span all of this tiling's steps, to serve several passes. Otherwise each step has its own."""
-    return nest.passes > 1 and tiling.loops and tiling.within(nest.row_axes)
+def serve_all_passes(nest: Nest, schedule: Schedule) -> bool:
+    """Whether patches are copied once for several passes over a row. Otherwise each step of a pass has its own."""
+    return nest.passes > 1 and not schedule.stashes
+
+
+def holds_whole_row(nest: Nest, schedule: Schedule, tiling: Tiling) -> bool:
+    """Whether patches span all of this tiling's steps."""
+    return serve_all_passes(nest, schedule) and tiling.loops and tiling.within(nest.row_axes)
 
 
 @lru_cache(maxsize=256)
@@ -149,8 +154,8 @@ def _turns(lanes: tuple[tuple[int, int], ...], size: int) -> int:
     return max(Counter(word % together for word in words).values()) * WARP // together
 
 
-def _side(nest: Nest, tiling: Tiling) -> int:
-    count = tiling.tile * tiling.vector * ((tiling.steps or 1) if holds_whole_row(nest, tiling) else 1)
+def _side(nest: Nest, schedule: Schedule, tiling: Tiling) -> int:
+    count = tiling.tile * tiling.vector * ((tiling.steps or 1) if holds_whole_row(nest, schedule, tiling) else 1)
     return min(count, tiling.extent) if isinstance(tiling.extent, int) else count
 
 

@@ -5,11 +5,12 @@ from math import prod
 
 from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.ir.loop.nest import Nest, Sorting
-from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Prefix
+from fx_fuser.ir.loop.scalars import Accumulate, Buffer, Prefix, Scalar
 from fx_fuser.schedule import fragments
 from fx_fuser.schedule.panels import Tiled, tiled_under
 from fx_fuser.schedule.patches import Patch, patches_of
 from fx_fuser.schedule.residence import residences
+from fx_fuser.schedule.reuse import stashed_values
 from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Residence, Schedule, nest_under
 from fx_fuser.schedule.teams import team_shape
@@ -37,12 +38,20 @@ def shared_bytes(nest: Nest, schedule: Schedule, patches: Sequence[Patch] | None
         held = prod(tiling.unroll * tiling.vector for tiling in kept)
         sizes.append(sets * held * team_shape(schedule, state.over).slots * state_bytes(state))
     sizes += [patch.bytes for patch in (patches_of(nest, schedule) if patches is None else patches)]
+    sizes += [stash_bytes(value, nest, schedule) for value in stashed_values(nest)] if schedule.stashes else []
     if schedule.staged or any(residence is not Residence.PATCH for _, residence in schedule.residences):
         tile = Tile(nest.part, cursors_of(schedule.tilings, schedule.names))
         steps = {Residence.STAGED: schedule.tilings[-1].steps or 1, Residence.RING: schedule.stages}
         for run, residence in residences(nest, schedule, tile).items():
             sizes.append(steps.get(residence, 0) * packs_in_step(run, tile) * schedule.threads * pack_bytes(run))
     return sum(size + -size % VECTOR_BYTES for size in sizes)
+
+
+def stash_bytes(value: Scalar, nest: Nest, schedule: Schedule) -> int:
+    """The shared memory that keeps a value for a block's whole rows. A thread's share of a step is whole words."""
+    size = prod(tiling.unroll * tiling.vector for tiling in schedule.tilings) * value.dtype.itemsize
+    steps = prod(tiling.steps or 1 for tiling in schedule.tilings if tiling.within(nest.row_axes))
+    return steps * schedule.threads * (size + -size % 4)
 
 
 def sort_bytes(level: Sorting, schedule: Schedule) -> int:

@@ -1,12 +1,18 @@
-"""The computed values that one pass over a row can leave in registers for a later one."""
+"""The computed values that one pass over a row can leave on chip for a later one."""
 
 from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+
+import torch
 
 from fx_fuser.ir.dtypes import compute_dtype
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.nest import Nest
 from fx_fuser.ir.loop.scalars import Accumulate, Scalar
 from fx_fuser.ir.traversal import postorder
+
+_STASHED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def reused_values(nest: Nest) -> dict[int, list[Scalar]]:
@@ -26,14 +32,39 @@ def reused_values(nest: Nest) -> dict[int, list[Scalar]]:
         return () if is_finished or is_reused(value) else value.operands
 
     for number in range(1, nest.passes + 1):
-        roots = [x for state in nest.filled_in(number) for x in state.operands]
-        if number == nest.passes:
-            roots += [*nest.stores, *(x for state in nest.carried for x in state.operands)]
-        values = postorder(roots, needed)
+        values = postorder(roots_of(nest, number), needed)
         for value in filter(is_reused, values):
             reused[first_pass[value]][value] = None
         first_pass = dict.fromkeys(values, number) | first_pass
     return {number: list(values) for number, values in reused.items()}
+
+
+@lru_cache(maxsize=256)
+def stashed_values(nest: Nest) -> list[Scalar]:
+    """The floats that the first pass has at every point, and from which the later ones compute all they need of it.
+
+    Those are the last values that the passes share, or else the loads, if these are smaller.
+    """
+    first = set(sc.within_pass(roots_of(nest, 1)))
+    everywhere = {x for x in first if x.dtype in _STASHED and x.axes.issuperset(nest.part.axes)}
+    later = [root for number in range(2, nest.passes + 1) for root in roots_of(nest, number)]
+    loads = {x for x in everywhere if isinstance(x, sc.Load)}
+    computed = loads | set(filter(_takes_work, everywhere))
+    choices = ([x for x in needed_after(later, ends) if x in ends] for ends in (computed, loads))
+    return min(choices, key=lambda values: sum(value.dtype.itemsize for value in values))
+
+
+def roots_of(nest: Nest, number: int) -> list[Scalar]:
+    """The terms and the stores of a pass, counted from one."""
+    roots = [x for state in nest.filled_in(number) for x in state.operands]
+    if number == nest.passes:
+        roots += [*nest.stores, *(x for state in nest.carried for x in state.operands)]
+    return roots
+
+
+def needed_after(roots: Iterable[Scalar], known: Collection[Scalar]) -> list[Scalar]:
+    """What `roots` need within their pass, where some values are known."""
+    return postorder(roots, lambda x: () if x in known or (isinstance(x, Accumulate) and x.over) else x.operands)
 
 
 def _takes_work(value: Scalar) -> bool:

@@ -125,6 +125,7 @@ class Schedule:
     cluster: bool = False
     staged: bool = False  # every operand that can be is `Residence.STAGED`
     recompute: bool = False  # keep only the packed inputs between passes, and not what was computed from them
+    stashes: bool = False  # a row that takes several steps is read once, and what its passes share waits on chip
     prefetch: bool = False  # every operand that can be is `Residence.NEXT_ROW`, or with a feed is asked of L2 early
     backwards: bool = False  # start at the end, where the kernel before left data in L2
     banded: bool = False  # neighbouring blocks differ in the first tiling, so one band of columns is walked at a time
@@ -176,7 +177,7 @@ class Schedule:
         )
 
     def __str__(self) -> str:
-        named = ("cluster", "staged", "recompute", "prefetch", "backwards", "banded")
+        named = ("cluster", "staged", "stashes", "recompute", "prefetch", "backwards", "banded")
         flags = [name for name in named if getattr(self, name)]
         flags += ["tensor cores"] * self.tensor_cores + ([self.feed.value] if self.feed else [])
         flags += [f"{self.persistent_blocks} persistent blocks"] if self.persistent_blocks else []

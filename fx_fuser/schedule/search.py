@@ -31,6 +31,7 @@ _POINTS = 16  # for each thread and step, to start with
 _MAX_POINTS = 64
 _MAX_COLUMNS = 24  # whose states one thread carries
 _MAX_CODE = 3000  # scalars in a thread's unrolled step, which sets the time to build
+_LONG_ROW = 256  # from which a stash is worth a search of its own
 _MAX_AXES = 6
 _LEAST_GAIN = 0.995  # for which a change is kept
 _ROOMY_REGISTERS = 64
@@ -60,6 +61,7 @@ class _Choices:
     sides: tuple[_Side, ...]
     patched: frozenset[Buffer]
     recompute: bool = False
+    stashes: bool = False
     crowd: int = 4  # blocks for each SM, where they loop down columns
 
     def changing(self, place: int, **counts: int) -> "_Choices":
@@ -124,6 +126,8 @@ class _Search:
         for lead in filter(None, dict.fromkeys([*leads, *problem.among(nest.row_axes)[-1:]])):
             starts = [x for line in (1, 2, 4) for x in self._starts_along(lead, self._box(LINE_BYTES // line))]
             yield min(starts, key=self._time)
+            if nest.passes > 1 and not nest.columns and self._length(list(nest.row_axes)) >= _LONG_ROW:
+                yield min((replace(start, stashes=True) for start in starts), key=self._time)
 
     def _box(self, stretch: int) -> dict[Symbol, int]:
         """The least box in which each large operand has stretches of so many bytes."""
@@ -165,6 +169,7 @@ class _Search:
     def _neighbours(self, choices: _Choices) -> Iterator[_Choices]:
         sides, change = choices.sides, choices.changing
         yield replace(choices, recompute=not choices.recompute)
+        yield replace(choices, stashes=not choices.stashes)
         crowds = (choices.crowd + 1, choices.crowd - 1, 2 * choices.crowd) if self._nest.columns else ()
         yield from (replace(choices, crowd=crowd) for crowd in crowds if crowd)
         yield from (replace(choices, patched=choices.patched ^ {buffer}) for buffer in self._buffers)
@@ -211,6 +216,7 @@ class _Search:
             tuple(tilings),
             cluster=nest.passes > 1 and shared_by > 1,
             recompute=choices.recompute and in_registers and nest.passes > 1,
+            stashes=choices.stashes and nest.passes > 1 and any(tiling.loops for tiling in along),
             prefetch=bool(nest.columns) and not choices.patched,
             algorithm=Algorithm.LEAST_ARITHMETIC if in_registers and nest.passes > 1 else Algorithm.FEWEST_PASSES,
             residences=tuple((buffer, Residence.PATCH) for buffer in self._buffers if buffer in choices.patched),

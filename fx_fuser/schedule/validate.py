@@ -50,6 +50,8 @@ def validate(part: Part, schedule: Schedule, target: Target, facts: Facts | None
     _check_residences(nest, schedule)
     if schedule.has_patches:
         _check_patches(nest, schedule)
+    if schedule.stashes:
+        _check_stash(nest, schedule)
     match nest.rows:
         case None:
             pass
@@ -234,13 +236,22 @@ def _check_patches(nest: Nest, schedule: Schedule) -> None:
     _require(is_plain, "patches cannot go with tensor cores, persistent blocks, a prologue or a sort")
     _require(all(tiling.peel is None for tiling in schedule.tilings), "with patches no tiling is peeled")
     _require(
-        all(tiling.steps for tiling in schedule.tilings if holds_whole_row(nest, tiling)),
+        all(tiling.steps for tiling in schedule.tilings if holds_whole_row(nest, schedule, tiling)),
         "to wait in a patch for several passes, a row must have a fixed number of steps",
     )
     _require(
         not schedule.staged and all(x in (Residence.PATCH, Residence.REGISTERS) for _, x in schedule.residences),
         "beside patches, no operand is staged or loaded a step ahead",
     )
+
+
+def _check_stash(nest: Nest, schedule: Schedule) -> None:
+    """A thread has a place in the stash for each of its steps along one row."""
+    along = [tiling for tiling in schedule.tilings if tiling.within(nest.row_axes)]
+    is_long = isinstance(nest.rows, Reducing) and nest.passes > 1 and any(tiling.loops for tiling in along)
+    _require(is_long and all(t.steps for t in along), "a stash is for several passes, of a fixed number of steps each")
+    is_plain = not (schedule.staged or schedule.tensor_cores) and schedule.tilings[-1].peel is None
+    _require(is_plain, "with a stash nothing is staged or peeled, and there are no tensor cores")
 
 
 def _check_scan(axis: Symbol, schedule: Schedule) -> None:

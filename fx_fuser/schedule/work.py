@@ -14,7 +14,7 @@ from fx_fuser.ir.loop.nest import Nest
 from fx_fuser.ir.loop.scalars import Access, Accumulate, Scalar
 from fx_fuser.ir.reducers import SOFTMAX, WELFORD, Reducer
 from fx_fuser.plan.access import strides_of
-from fx_fuser.schedule.reuse import reused_values
+from fx_fuser.schedule.reuse import needed_after, reused_values, roots_of, stashed_values
 from fx_fuser.schedule.schedule import Tiling
 from fx_fuser.schedule.tile import Run, Tile, cursors_of
 
@@ -46,18 +46,18 @@ class Work:
 
     once: Mapping[Variation, float]  # if values are kept from one pass to the next
     in_each_pass: Mapping[Variation, float]  # if they are not
-    kept: Sequence[Variation]  # the values that would be kept
+    kept: Sequence[Variation]  # the most values that would be kept at once
     streams: Sequence[Stream]
 
 
-def work_of(nest: Nest, tilings: Sequence[Tiling], facts: Facts) -> Work:
-    """It depends only on the tilings' axes, vectors and peeling."""
+def work_of(nest: Nest, tilings: Sequence[Tiling], stashes: bool, facts: Facts) -> Work:
+    """It depends only on the tilings' axes, vectors and peeling, and on whether there is a stash."""
     tile = Tile(nest.part, cursors_of(tilings, [f"dim{place}" for place in range(len(tilings))]))
 
     def variation(needs: Set[Symbol]) -> Variation:
         return tuple(2 if c.element in needs else int(c.slot in needs) for c in tile.cursors)
 
-    uses = _uses(nest)
+    uses = _uses(nest, stashed_values(nest) if stashes else [])
     once: dict[Variation, float] = defaultdict(float)
     in_each_pass: dict[Variation, float] = defaultdict(float)
 
@@ -82,7 +82,7 @@ def work_of(nest: Nest, tilings: Sequence[Tiling], facts: Facts) -> Work:
         runs = {run: variation(run.needs) for run, _ in map(tile.place.__getitem__, group)}
         rounds = 1 + any(isinstance(x, sc.Load) for x in sc.reachable(group[0].operands[1:]))
         streams.append(Stream(group[0], _strides(group[0], facts), *_spread(group), runs, uses[group[0]] or 1, rounds))
-    kept = [variation(tile.needs[value]) for values in reused_values(nest).values() for value in values]
+    kept = [variation(tile.needs[value]) for value in max(reused_values(nest).values(), key=len, default=[])]
     return Work(once, in_each_pass, kept, streams)
 
 
@@ -91,13 +91,11 @@ def merge_instructions(reducer: Reducer) -> int:
     return 9 if reducer in (SOFTMAX, WELFORD) else 6 if reducer.finds_position else 1
 
 
-def _uses(nest: Nest) -> Counter[Scalar]:
-    """In how many passes each scalar is needed."""
-    uses = Counter[Scalar]()
-    for number in range(1, nest.passes + 1):
-        is_last = number == nest.passes
-        states = [*nest.filled_in(number), *(nest.carried if is_last else ())]
-        uses.update(sc.within_pass([*(x for state in states for x in state.operands), *nest.stores * is_last]))
+def _uses(nest: Nest, stashed: Sequence[Scalar]) -> Counter[Scalar]:
+    """In how many passes each scalar is loaded or computed."""
+    uses = Counter(sc.within_pass(roots_of(nest, 1)))
+    for number in range(2, nest.passes + 1):
+        uses.update(x for x in needed_after(roots_of(nest, number), stashed) if x not in stashed)
     return uses
 
 

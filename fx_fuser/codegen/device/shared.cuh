@@ -115,6 +115,34 @@ FXF_DEVICE void drain_piece(T* global, const T* shared, int begin, int end) {
   }
 }
 
+// A thread's pack in a stash. The block's threads lie side by side in each piece, so no banks conflict.
+template <int THREADS, class T, int N>
+FXF_DEVICE void write_stash(u32* stash, const Pack<T, N>& packed) {
+  constexpr int WORDS = alignof(Pack<T, N>) / 4;
+  auto* own = reinterpret_cast<element::Piece<4 * WORDS>*>(stash) + thread_index();
+#pragma unroll
+  for (int i = 0; i < Pack<T, N>::word_count / WORDS; ++i) {
+    element::Piece<4 * WORDS> piece;
+#pragma unroll
+    for (int word = 0; word < WORDS; ++word) piece.words[word] = packed.words[i * WORDS + word];
+    store_shared(own + i * THREADS, piece);
+  }
+}
+
+template <class T, int N, int THREADS>
+FXF_DEVICE Pack<T, N> read_stash(const u32* stash) {
+  constexpr int WORDS = alignof(Pack<T, N>) / 4;
+  const auto* own = reinterpret_cast<const element::Piece<4 * WORDS>*>(stash) + thread_index();
+  Pack<T, N> packed;
+#pragma unroll
+  for (int i = 0; i < Pack<T, N>::word_count / WORDS; ++i) {
+    const auto piece = load_shared(own + i * THREADS);
+#pragma unroll
+    for (int word = 0; word < WORDS; ++word) packed.words[i * WORDS + word] = piece.words[word];
+  }
+  return packed;
+}
+
 // `copy_async` by a whole warp, into 32 neighbouring packs of whole 16-byte pieces. `sync_warp` must follow the wait.
 //
 // Memory serves eight lanes at a time, best if their pieces are one line. So the lanes copy for each other: with packs
