@@ -17,22 +17,24 @@ PANEL = 64  # the 16-bit elements in a line. `wgmma` takes its operands in panel
 class Rates:
     """The constants of schedule/cost.py. Times are in microseconds."""
 
-    dram_bytes: float = 4.28e6  # in a microsecond: a large copy
+    dram_bytes: float = 4.4e6  # in a microsecond: a large copy
     cycles: float = 1755  # in a microsecond
     launch: float = 3.1  # the span of an empty kernel
-    block_start: float = 0.0008
+    block_start: float = 0.00075
     l2_share: float = 0.4
-    sector: float = 0.7
-    line: float = 0.5
-    stored_line: float = 1
-    turn: float = 1.2
-    issue: float = 0.28
-    dependent_issue: float = 3
-    trip: float = 0.7
-    block_life: float = 0.4
-    barrier: float = 0.05
-    cluster_barrier: float = 0.3
-    overlap: float = 3.5
+    sector: float = 0.56
+    line: float = 0.85
+    stored_line: float = 2.6
+    turn: float = 0.85
+    issue: float = 0.27
+    dependent_issue: float = 5
+    trip: float = 0.4
+    block_life: float = 0.2
+    barrier: float = 0.034
+    cluster_barrier: float = 0.7
+    memory_phase: float = 0.6
+    cluster_share: float = 0.88
+    overlap: float = 5.5
 
 
 @dataclass(frozen=True, slots=True)

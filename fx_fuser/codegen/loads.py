@@ -50,9 +50,10 @@ class Loads:
         self.staged: dict[Run, Code] = {}  # the runs that wait in shared memory, each with its address there
         self.stashed: Collection[Scalar] = ()  # the values for which the current step needs no loads
 
-    def fetch(self, roots: Iterable[Scalar], tile: Tile, walks: Sequence[Walk]) -> list[Run]:
+    def fetch(self, roots: Iterable[Scalar], tile: Tile, walks: Sequence[Walk], patched: bool = True) -> list[Run]:
         """Load what `roots` read at the thread's positions along `walks`, each as far out as it can be; return that."""
         rounds = load_rounds(roots, tile, self.stashed)
+        rounds = [[run for run in runs if patched or run not in self._values.patched] for runs in rounds]
         for runs in rounds:
             groups: dict[tuple[int, Layout], list[Run]] = defaultdict(list)
             for run in runs:
@@ -65,6 +66,15 @@ class Loads:
                 with self._builder.hoisted(depth):
                     self._fetch_group(group, tile, layout)
         return [run for runs in rounds for run in runs]
+
+    def fetch_patched(self, roots: Iterable[Scalar], tile: Tile, walks: Sequence[Walk]) -> None:
+        """Read the runs in patches, for the current unrolled copy alone. They come quickly, and so need few registers."""
+        patched, groups = self._values.patched, defaultdict[Layout, list[Run]](list)
+        for run in (run for runs in load_rounds(roots, tile, self.stashed) for run in runs) if patched else ():
+            if run in patched and not self._values.packs.get(run):
+                groups[Layout(elements=Layout.of(run.needs, walks).elements)].append(run)
+        for layout, group in groups.items():
+            self._fetch_group(group, tile, layout)
 
     def pin(self, runs: Iterable[Run]) -> None:
         """Make the compiler forget what it computed from these runs, which frees the registers that held it."""

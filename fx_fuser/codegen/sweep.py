@@ -1,8 +1,8 @@
 """A sweep: one visit to each of a thread's positions in a tile.
 
-    load every run that is needed
+    load every run that is needed from global memory
     for each unrolled copy:
-        open the sinks
+        read its runs from the patches, and open the sinks
         for each element of the vector:   each sink takes its values
         close the sinks
 
@@ -44,8 +44,9 @@ def sweep(values: Values, loads: Loads, tile: Tile, walks: Sequence[Walk], sinks
     roots = [root for sink in sinks for root in sink.roots]
     if not roots:
         return
-    loads.fetch(roots, tile, walks)
+    loads.fetch(roots, tile, walks, patched=False)
     with Layout(copies=tuple(walks)).each():
+        loads.fetch_patched(roots, tile, walks)
         _divide_together(values, roots, tile, walks)
         for sink in reversed(sinks):
             sink.open()

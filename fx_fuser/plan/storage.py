@@ -268,6 +268,8 @@ def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, beside: frozenset[N
         work = read + count * cone.cost / _INSTRUCTIONS_PER_BYTE
         if saved_bytes(sum(by_consumer.values()), work) > _LAUNCH_INSTRUCTIONS / _INSTRUCTIONS_PER_BYTE:
             return True
+    if repeats >= 4 and isinstance(node, Elementwise) and node.op.name == "lt" and cone.cost == 1:
+        return False  # the sign of a row's index, which its consumers read anyway
     walks = sum(min(1, lookups) for lookups in by_consumer.values())
     return saved_bytes(walks, read) > 0 or (len(by_consumer) - 1) * cone.depth > _MAX_DEPTH
 

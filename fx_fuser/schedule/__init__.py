@@ -35,7 +35,8 @@ from fx_fuser.schedule.search import Found, can_search, search
 from fx_fuser.target import Target
 
 _LARGE = 8  # a part that moves less than this fraction of L2 takes about the time of a launch, whatever its schedule
-_CLEARLY = 0.85  # of the rules' time. They were fitted on a GPU, and the estimate errs by about the rest.
+_CLEARLY = 0.9  # of the rules' time. They were fitted on a GPU, and the estimate errs by about the rest.
+_VERY_CLEARLY = 0.8  # where the rules move everything once and in wide vectors
 _RIVALS = 4
 
 Scheduler = Callable[[Problem], Iterator[Schedule | Refusal]]
@@ -94,9 +95,10 @@ def _ranked_once(
     estimator, shortest = Estimator(problem.part, target, problem.facts), in_fewest_passes(problem)
     ruled = islice((answer for answer in _by_rule(problem) if isinstance(answer, Schedule)), 1)
     usual = [Found(estimator.microseconds(schedule), schedule) for schedule in ruled]
-    if usual and (usual[0].schedule.banded or estimator.is_streamlined(usual[0].schedule)):
+    is_tuned = bool(usual) and estimator.is_streamlined(usual[0].schedule)
+    if usual and (usual[0].schedule.banded or (is_tuned and problem.order[-1] in problem.nest.row_axes)):
         return ()
-    to_beat = _CLEARLY * usual[0].microseconds if usual else float("inf")
+    to_beat = (_VERY_CLEARLY if is_tuned else _CLEARLY) * usual[0].microseconds if usual else float("inf")
     if to_beat <= floor_microseconds(problem.part, target, problem.facts) or not can_search(shortest):
         return usual
     return [*(found for found in search(shortest, estimator, _RIVALS) if found.microseconds < to_beat), *usual]

@@ -8,7 +8,7 @@ as they come close.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import gcd, log2, prod
+from math import ceil, gcd, log2, prod
 
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.loop.nest import Nest, Scanning
@@ -27,9 +27,11 @@ from fx_fuser.target import LINE_BYTES, REGISTER_FILE, SECTOR_BYTES, VECTOR_BYTE
 
 _BURST_BYTES = 64  # the least that DRAM delivers
 _BEST_SLOWDOWN = 1.05  # of a good kernel, against a plain copy
+_STAYS_IN_L2 = 8  # a tensor of up to this fraction of it, while larger ones stream past
 _BLOCKS_PER_SM = 32
 _RESERVED_SHARED_BYTES = 1 << 10  # for each block, by the system
 _SPARE_REGISTERS = 24  # for addresses and the values in flight
+_PATCH_REGISTERS = 12  # for the addresses of pieces
 _REGISTER_ERROR = 1.25  # how far ptxas may exceed the count
 _START_INSTRUCTIONS = 25  # in which a thread finds its place
 _PIECE_INSTRUCTIONS = 14  # to find and copy a piece of a patch
@@ -53,24 +55,33 @@ class Usage:
     trips: float = 0  # to global memory, one after the other
     barriers: float = 0
     cluster_barriers: float = 0
+    in_phases: bool = False  # its warps load, compute and store together, so only other blocks can fill the gaps
+    cluster: int = 1
     launches: int = 1
 
 
 def microseconds(usage: Usage, target: Target) -> float:
+    rates = target.rates
+    together = sum(time**rates.overlap for time in demands(usage, target)) ** (1 / rates.overlap)
+    return usage.launches * rates.launch + together
+
+
+def demands(usage: Usage, target: Target) -> tuple[float, ...]:
+    """The time that each would take alone: DRAM, L2, the load/store unit, issue, the blocks' starts, and their lives."""
     rates, blocks = target.rates, usage.blocks
-    on_busiest = -(-blocks // target.sm_count)
-    cycles = on_busiest / rates.cycles
+    memory = usage.dram_bytes / rates.dram_bytes
+    crossbar = (usage.sectors * rates.sector + usage.lines * rates.line + usage.stored_lines * rates.stored_line) / rates.cycles
+    unit = usage.turns * rates.turn / rates.cycles
+    issue = usage.warps * usage.instructions * rates.issue / rates.cycles
+
     life = usage.trips * rates.trip + usage.barriers * rates.barrier + usage.cluster_barriers * rates.cluster_barrier
-    life += rates.block_life + usage.instructions * rates.dependent_issue / rates.cycles
-    demands = (
-        blocks * usage.dram_bytes / rates.dram_bytes,
-        cycles * (usage.sectors * rates.sector + usage.lines * rates.line + usage.stored_lines * rates.stored_line),
-        cycles * usage.turns * rates.turn,
-        cycles * usage.warps * usage.instructions * rates.issue,
-        life * -(-on_busiest // usage.resident),
-        blocks * rates.block_start,
-    )
-    return usage.launches * rates.launch + sum(time**rates.overlap for time in demands) ** (1 / rates.overlap)
+    life += rates.block_life + max(unit, issue, usage.instructions * rates.dependent_issue / rates.cycles)
+    life += usage.in_phases * rates.memory_phase * memory * target.sm_count
+    sms = target.sm_count * (rates.cluster_share if usage.cluster > 2 else 1)
+    on_busiest = ceil(blocks / sms)
+    lives = life * -(-on_busiest // usage.resident)
+    on_sm = (on_busiest * time for time in (crossbar, unit, issue))
+    return blocks * memory, *on_sm, blocks * rates.block_start, lives
 
 
 def bytes_of(part: Part, facts: Facts) -> dict[tuple[type, Buffer], int]:
@@ -93,6 +104,7 @@ class Estimator:
     def __init__(self, part: Part, target: Target, facts: Facts) -> None:
         self.part, self.target, self.facts = part, target, facts
         self.extents = {axis: max(1, facts.hint(extent([axis]))) for axis in part.axes}
+        self.footprints: dict[object, float] = {}
         self._forms: dict[Algorithm, Part] = {}
         self._works: dict[object, Work] = {}
 
@@ -108,8 +120,6 @@ class Estimator:
         """Whether every large operand moves once, in wide vectors along the last tiling."""
         nest, work = self._work(schedule)
         last = schedule.tilings[-1]
-        if isinstance(nest.rows, Scanning) and last.threads < WARP:
-            return False
         if not schedule.staged and nest.passes > 1 and loops_along_rows(nest, schedule):
             return False
         large = (stream for stream in work.streams if self.part.covers(stream.leader))
@@ -137,6 +147,7 @@ class _Tally:
     def __init__(self, estimator: Estimator, nest: Nest, work: Work, schedule: Schedule) -> None:
         self._nest, self._schedule, self._tilings = nest, schedule, schedule.tilings
         self._target, self._facts, self._extents = estimator.target, estimator.facts, estimator.extents
+        self._footprints = estimator.footprints
         self._lengths = [prod(self._extents[axis] for axis in tiling.axes) for tiling in self._tilings]
         tiles = [-(-max(1, n // t.vector) // t.tile) for t, n in zip(self._tilings, self._lengths, strict=True)]
         self._blocks = [tiling.blocks or count for tiling, count in zip(self._tilings, tiles, strict=True)]
@@ -155,6 +166,7 @@ class _Tally:
         for stream in work.streams:
             self._runs(stream, patched.get(stream.leader))
         usage.registers = max(usage.registers, _SPARE_REGISTERS + keeps * sum(map(self._in_step, work.kept)))
+        usage.registers += _PATCH_REGISTERS * bool(patches)
         self._teams()
         for patch in patches:
             self._copies(patch)
@@ -164,6 +176,7 @@ class _Tally:
             usage.turns += prod(self._steps) * words * nest.passes * usage.warps
         self._occupy(shared_bytes(nest, schedule, patches))
         self._memory(work.streams, patched)
+        usage.in_phases = bool(usage.barriers) and not schedule.prefetch and (bool(patches) or nest.passes > 1)
 
     def _in_step(self, variation: Variation) -> int:
         """How many of a value a thread has in one step."""
@@ -197,7 +210,7 @@ class _Tally:
                 usage.instructions += times * (shuffles + reads) * (words + merge_instructions(state.reducer))
                 usage.turns += times * (shuffles + reads * min(shape.blocks, 4)) * words * usage.warps
             meetings = times // held * len({state.depth for state in level.states}) * bool(shape.slots)
-            usage.barriers += meetings
+            usage.barriers, usage.cluster = usage.barriers + meetings, max(usage.cluster, shape.blocks)
             usage.cluster_barriers += (meetings + 1) * (shape.blocks > 1)
             is_split = any(n > 1 for t, n in zip(self._tilings, self._blocks, strict=True) if t.within(level.axes))
             if is_split and not self._schedule.cluster:
@@ -217,11 +230,11 @@ class _Tally:
         lines: dict[int, float] = {}
         for run, variation in stream.runs.items():
             moves = run.length // run.width * self._times(variation)
-            if is_load and not (patch and (self._nest.passes == 1 or self._walks_again)):
+            if is_load:
                 ahead = 2.5 if self._schedule.prefetch else 1
-                usage.registers += (
-                    ahead * self._in_step(variation) * max(run.length // run.width, run.length * size / 4)
-                )
+                is_late = patch and (self._nest.passes == 1 or self._walks_again)  # read one unrolled copy at a time
+                held = self._in_step(variation) / (prod(tiling.unroll for tiling in self._tilings) if is_late else 1)
+                usage.registers += ahead * held * max(run.length // run.width, run.length * size / 4)
             if patch:
                 usage.instructions += passes * moves
                 usage.turns += passes * moves * usage.warps * bank_conflicts(patch, self._tilings, run.width)
@@ -255,7 +268,7 @@ class _Tally:
         allowed = min(255, REGISTER_FILE // (schedule.threads * max(1, schedule.occupancy)))
         spilled = 0 if schedule.occupancy else max(0.0, _REGISTER_ERROR * usage.registers - allowed)
         usage.turns += 4 * spilled * usage.warps * prod(self._steps)
-        registers = min(allowed, max(32, int(usage.registers) + -int(usage.registers) % 8))
+        registers = min(allowed, max(32, 8 * ceil(usage.registers / 8)))
         usage.resident = min(
             _BLOCKS_PER_SM,
             target.threads_per_sm // schedule.threads,
@@ -296,15 +309,19 @@ class _Tally:
             trips = max(trips, stream.round * (1 if self._is_staged(stream) and is_wide else times))
         for (_, buffer), sizes in from_dram.items():  # streams that walk the same buffer find each other's data in L2
             whole = self._facts.hint(buffer.span) * buffer.dtype.itemsize
-            usage.dram_bytes += max(*sizes, min(sum(sizes), whole)) / usage.blocks
+            least = min(sum(sizes), whole)
+            usage.dram_bytes += (least if whole < target.l2_bytes // _STAYS_IN_L2 else max(*sizes, least)) / usage.blocks
         usage.trips = trips / 2 if self._schedule.prefetch else trips
 
     def _touched(self, stream: Stream, box: Sequence[int], granule: int) -> float:
         """How many granules of memory a stream touches within a box of the domain."""
-        size, (distance, count) = stream.leader.dtype.itemsize, stream.repeats
-        digits = self._digits(stream, [(side, 1) for side in box])
-        digits += [(distance * size, count, True)] if count > 1 else []
-        return _granules(stream.span * size, digits, granule, size)
+        key = stream.leader, granule, frozenset(zip((tiling.axes for tiling in self._tilings), box, strict=True))
+        if key not in self._footprints:
+            size, (distance, count) = stream.leader.dtype.itemsize, stream.repeats
+            digits = self._digits(stream, [(side, 1) for side in box])
+            digits += [(distance * size, count, True)] if count > 1 else []
+            self._footprints[key] = _granules(stream.span * size, digits, granule, size)
+        return self._footprints[key]
 
     def _digits(self, stream: Stream, positions: Sequence[tuple[int, int]]) -> list[tuple[float, float, bool]]:
         """For so many positions so far apart along each tiling: each axis's stride and count, and if that is all."""

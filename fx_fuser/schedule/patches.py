@@ -88,7 +88,8 @@ def patches_of(nest: Nest, schedule: Schedule) -> list[Patch]:
         return []
     sides = tuple(_side(nest, schedule, tiling) for tiling in schedule.tilings)
     groups = (group for group in patchable(nest.part) if group[0].buffer in wanted)
-    return [patch for group in groups for patch in _patches(group, sides, schedule.tilings)]
+    shapes = tuple(Tiling(t.axes, t.vector, n) for t, n in zip(schedule.tilings, lanes_of(schedule.tilings), strict=True))
+    return [patch for group in groups for patch in _cached_patches(group, sides, shapes)]
 
 
 def serve_all_passes(nest: Nest, schedule: Schedule) -> bool:
@@ -169,6 +170,11 @@ def _stride(access: Access, axes: tuple[Symbol, ...]) -> int | None:
         return None
     is_even = all(ix.stride_of(access.index, axis) == inner * extent(axes[n + 1 :]) for n, axis in enumerate(axes))
     return inner if is_even else None
+
+
+@lru_cache(maxsize=1024)
+def _cached_patches(group: tuple[Access, ...], sides: tuple[int, ...], tilings: tuple[Tiling, ...]) -> list[Patch]:
+    return list(_patches(group, sides, tilings))
 
 
 def _patches(group: Sequence[Access], sides: tuple[int, ...], tilings: Sequence[Tiling]) -> Iterator[Patch]:

@@ -5,10 +5,10 @@ search starts from a box of the domain in which every large operand has whole ca
 time for as long as the estimate falls.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, permutations
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from fx_fuser.ir import index as ix
@@ -18,23 +18,24 @@ from fx_fuser.ir.loop.nest import Nest, Reducing
 from fx_fuser.ir.loop.part import extent
 from fx_fuser.ir.loop.scalars import Buffer, Load
 from fx_fuser.plan.access import strides_of
-from fx_fuser.schedule.cost import Estimator
+from fx_fuser.schedule.cost import Estimator, floor_microseconds
 from fx_fuser.schedule.patches import patchable
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Algorithm, Residence, Schedule, Tiling, power_of_two_at_least
 from fx_fuser.schedule.teams import thread_digits
-from fx_fuser.target import LINE_BYTES, REGISTER_FILE, VECTOR_BYTES, WARP
+from fx_fuser.target import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 
 _THREADS = 256  # to start with
 _BLOCKS = range(64, 512 + 1)  # the sizes worth trying
-_POINTS = 16  # for each thread and step, to start with
+_POINTS = (16, 4)  # for each thread and step, to start with
+_STRETCHES = (LINE_BYTES, SECTOR_BYTES)
+_ROW_BYTES = 32 << 10  # of its rows that a block holds, to start with
 _MAX_POINTS = 64
 _MAX_COLUMNS = 24  # whose states one thread carries
 _MAX_CODE = 3000  # scalars in a thread's unrolled step, which sets the time to build
-_LONG_ROW = 256  # from which a stash is worth a search of its own
+_DESCENTS = 2
 _MAX_AXES = 6
 _LEAST_GAIN = 0.995  # for which a change is kept
-_ROOMY_REGISTERS = 64
 
 
 class Found(NamedTuple):
@@ -88,7 +89,7 @@ def search(problem: Problem, estimator: Estimator, count: int) -> list[Found]:
 
 
 class _Search:
-    """Descends from a start for each axis that a warp's lanes could run along."""
+    """Descends from the best few starts, and remembers every schedule that it meets."""
 
     def __init__(self, problem: Problem, estimator: Estimator) -> None:
         self._problem, self._estimator, self._nest = problem, estimator, problem.nest
@@ -97,17 +98,20 @@ class _Search:
         self._times: dict[_Choices, float] = {}
 
     def run(self, count: int) -> list[Found]:
-        for choices in self._starts():
-            self._descend(choices)
+        problem = self._problem
+        good_enough = floor_microseconds(problem.part, problem.target, problem.facts)
+        for choices in self._starts()[:_DESCENTS]:
+            if self._descend(choices) <= good_enough:
+                break
         found = [Found(time, schedule) for schedule, time in self._tried.items() if time < float("inf")]
         found.sort(key=lambda x: x.microseconds)
-        return [Found(time, self._with_occupancy(schedule)) for time, schedule in found[:count]]
+        return found[:count]
 
-    def _descend(self, choices: _Choices) -> None:
+    def _descend(self, choices: _Choices) -> float:
         while True:
             best = min(self._neighbours(choices), key=self._time)
             if not self._time(best) < self._time(choices) * _LEAST_GAIN:
-                return
+                return self._time(choices)
             choices = best
 
     def _time(self, choices: _Choices) -> float:
@@ -117,51 +121,66 @@ class _Search:
             self._times[choices] = self._tried[schedule] if schedule else float("inf")
         return self._times[choices]
 
-    def _length(self, axes: Sequence[Symbol]) -> int:
+    def _length(self, axes: Iterable[Symbol]) -> int:
         return prod(self._estimator.extents[axis] for axis in axes)
 
-    def _starts(self) -> Iterator[_Choices]:
-        problem, nest = self._problem, self._nest
-        leads = [problem.innermost(access) for access in problem.major]
-        for lead in filter(None, dict.fromkeys([*leads, *problem.among(nest.row_axes)[-1:]])):
-            starts = [x for line in (1, 2, 4) for x in self._starts_along(lead, self._box(LINE_BYTES // line))]
-            yield min(starts, key=self._time)
-            if nest.passes > 1 and not nest.columns and self._length(list(nest.row_axes)) >= _LONG_ROW:
-                yield min((replace(start, stashes=True) for start in starts), key=self._time)
+    def _starts(self) -> list[_Choices]:
+        """The best start for each axis that a warp's lanes could run along, the most promising first."""
+        problem = self._problem
+        leads = [*map(problem.innermost, problem.major), *problem.among(self._nest.row_axes)[-1:]]
+        boxes = [self._box(stretch, points) for stretch in _STRETCHES for points in _POINTS]
+        best = (
+            min((start for box in boxes for start in self._starts_along(lead, box)), key=self._time)
+            for lead in dict.fromkeys(leads)
+            if lead
+        )
+        return sorted(best, key=self._time)
 
-    def _box(self, stretch: int) -> dict[Symbol, int]:
-        """The least box in which each large operand has stretches of so many bytes."""
-        problem, extents = self._problem, self._estimator.extents
-        box = dict.fromkeys(problem.order, 1)
+    def _box(self, stretch: int, points: int) -> dict[Symbol, int]:
+        """A box in which each large operand has stretches of so many bytes, and each thread so many points."""
+        problem, rows, extents = self._problem, self._nest.row_axes, self._estimator.extents
+        box = {axis: extents[axis] if axis in rows and self._nest.columns else 1 for axis in problem.order}
         for access in problem.major:
             wanted, strides = stretch // access.dtype.itemsize, strides_of(access, problem.facts)
             for axis in (axis for axis in strides if 0 < strides[axis] < wanted):
-                box[axis] = max(box[axis], min(extents[axis], power_of_two_at_least(int(wanted / strides[axis]))))
+                side = power_of_two_at_least(int(wanted / strides[axis]))
+                box[axis] = max(box[axis], extents[axis] if 2 * side > extents[axis] else side)
+        for axis in reversed((*problem.apart_from(rows), *problem.among(rows))):
+            while prod(box.values()) * 2 <= _THREADS * points and box[axis] < extents[axis]:
+                box[axis] = min(extents[axis], 2 * box[axis])
         return box
 
     def _starts_along(self, lead: Symbol, box: dict[Symbol, int]) -> Iterator[_Choices]:
-        """That box, grown until it keeps a block busy, with the lanes along `lead`."""
-        problem, rows, extents = self._problem, self._nest.row_axes, self._estimator.extents
+        """Ways to run a box with the lanes along `lead`."""
+        problem, rows = self._problem, self._nest.row_axes
         rows_last = lead in rows or bool(self._nest.columns)
         order = sorted(problem.order, key=lambda axis: ((axis in rows) == rows_last, axis is lead))
-        box |= {axis: extents[axis] for axis in rows if self._nest.columns}
-        for axis in reversed((*problem.apart_from(rows), *problem.among(rows))):
-            while prod(box.values()) * 2 <= _THREADS * _POINTS and box[axis] < extents[axis]:
-                box[axis] = min(extents[axis], 2 * box[axis])
         # The axes along which the box is flat need only one tiling among them.
         runs = groupby(order, key=lambda axis: None if box[axis] == 1 and not self._is_level(axis) else axis)
         groups = [tuple(axes) for _, axes in runs]
-        crossing = {access.buffer for access in problem.major if problem.innermost(access) is not lead}
-        widest = VECTOR_BYTES // problem.major[0].dtype.itemsize
-        for vector in (v for v in dict.fromkeys((widest, 2, 1)) if ix.divides(v, extent([lead]))):
+        first = next(place for place, axes in enumerate(groups) if lead in axes)
+        crossing = frozenset(x.buffer for x in problem.major if problem.innermost(x) is not lead)
+        widest = gcd(VECTOR_BYTES // problem.major[0].dtype.itemsize, *(k for _, k in ix.terms(extent([lead]))))
+        for vector in dict.fromkeys((widest, min(2, widest))):
             sides = [_Side(axes, box[axes[-1]], vector if axes[-1] is lead else 1) for axes in groups]
-            first = next(place for place, side in enumerate(sides) if lead in side.axes)
-            for count in (2**n for n in range(_THREADS.bit_length() - 1)):
+            for doubling in range(_THREADS.bit_length() - 1):
                 shares = [side.length / (side.vector * side.threads) for side in sides]
-                place = first if count < WARP // 4 and shares[first] > 1 else shares.index(max(shares))
+                place = first if 2**doubling < WARP // 4 and shares[first] > 1 else shares.index(max(shares))
                 sides[place] = sides[place]._replace(threads=2 * sides[place].threads)
-            for patched in (crossing, self._buffers):
-                yield _Choices(tuple(sides), frozenset(patched).intersection(self._buffers))
+            for patched in (crossing.intersection(self._buffers), frozenset(self._buffers)):
+                yield from self._on_chip(_Choices(tuple(sides), patched))
+
+    def _on_chip(self, start: _Choices) -> Iterator[_Choices]:
+        """The start as it is, and where its rows are walked again, with a stash and with a cluster that has room."""
+        yield start
+        rows = self._nest.row_axes
+        if self._nest.passes == 1 or self._nest.columns:
+            return
+        place = max(range(len(start.sides)), key=lambda n: self._length(rows.intersection(start.sides[n].axes)))
+        points = prod(self._length(x.axes) if x.axes[-1] in rows else x.length for x in start.sides)
+        for stashes, size in ((False, self._problem.loaded_bytes), (True, self._problem.major[0].dtype.itemsize)):
+            blocks = min(self._problem.target.max_cluster, power_of_two_at_least(points * size // _ROW_BYTES))
+            yield replace(start, stashes=stashes).changing(place, blocks=blocks)
 
     def _is_level(self, axis: Symbol) -> bool:
         return any(axis in level.axes for level in self._nest.levels)
@@ -253,9 +272,3 @@ class _Search:
         others = prod(facts.hint(tiling.block_count) for tiling in tilings if tiling is not looping)
         blocks = max(1, min(facts.hint(looping.block_count), target.sm_count * crowd // max(1, others)))
         return [replace(t, blocks=blocks, steps=None) if t is looping else t for t in tilings]
-
-    def _with_occupancy(self, schedule: Schedule) -> Schedule:
-        """The schedule with ptxas held to the registers that the estimate counted on, and some to spare."""
-        usage = self._estimator.usage(schedule)
-        registers = max(_ROOMY_REGISTERS, int(1.25 * usage.registers))
-        return replace(schedule, occupancy=max(1, min(usage.resident, REGISTER_FILE // (registers * schedule.threads))))
