@@ -39,6 +39,8 @@ CASES = {
     "normalization_columns": (programs.column_softmax, tensor(128, 65536)),
     "inner_outer": (programs.norm_backward, tensor(8192, 4096), tensor(8192, 4096), tensor(8192, 1, **WIDE)),
     "scan": (programs.running_total, tensor(4096, 4096, **WIDE)),
+    "search_patch": (programs.turned_softmax, tensor(4096, 49, 197)),
+    "search_stash": (programs.crossed_norm, tensor(60, 577, 1152), tensor(60, 1152, 577)),
     "sort_router": (programs.router, tensor(16384, 128, **WIDE)),
     "sort_chunks": (programs.likeliest, tensor(1, 32000, **WIDE)),
     "reduction_before_sorts": (programs.likeliest, tensor(64, 150000)),

@@ -68,7 +68,7 @@ class Loads:
         return [run for runs in rounds for run in runs]
 
     def fetch_patched(self, roots: Iterable[Scalar], tile: Tile, walks: Sequence[Walk]) -> None:
-        """Read the runs in patches, for the current unrolled copy alone. They come quickly, and so need few registers."""
+        """Read the runs in patches for the current unrolled copy alone, which is soon enough and saves registers."""
         patched, groups = self._values.patched, defaultdict[Layout, list[Run]](list)
         for run in (run for runs in load_rounds(roots, tile, self.stashed) for run in runs) if patched else ():
             if run in patched and not self._values.packs.get(run):

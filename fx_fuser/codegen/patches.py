@@ -85,7 +85,7 @@ class Patches:
             if moves and walk.live and not ix.at_most(at[-1], side - 1):
                 overhangs.append(walk.live)
         offset = patch.within_stretch(access, at)
-        shift = (ix.substitute(tile.index[access], slots) - offset) % patch.piece
+        shift = _into_piece(ix.substitute(tile.index[access], slots) - offset, patch)
         index = patch.stretch_at(at, tilings) + shift + offset - element
         return InPatch(array, ix.substitute(index, {run.along: 0}) if run.along else index, tuple(overhangs))
 
@@ -118,7 +118,7 @@ class Patches:
             own = walk.tiling.axes
             axes |= dict(zip(own, unflatten(position, [extent([axis]) for axis in own]), strict=True))
         start = ix.substitute(leader.index, axes) - patch.within_stretch(leader, [0] * len(at))
-        first = piece * patch.piece - start % patch.piece  # of the piece's elements, counted along the stretch
+        first = piece * patch.piece - _into_piece(start, patch)  # of the piece's elements, counted along the stretch
 
         place, stride = patch.along[-1]
         missing = ix.maximum(0, positions[place] + patch.sides[place] - self._walks[place].tiling.extent) * abs(stride)
@@ -159,3 +159,9 @@ class Patches:
         doubtful = [self._index.nonnegative(test) for test in tests if not ix.at_most(0, test)]
         with self._builder.inside(If(joined(" && ", doubtful))) if doubtful else nullcontext():
             yield
+
+
+def _into_piece(address: Index, patch: Patch) -> Index:
+    """How far into its piece an address lies. Its factors are reduced first, so that it cannot overflow."""
+    terms = (ix.product((factor % patch.piece, *(x.expr for x in atoms))) for atoms, factor in ix.terms(address))
+    return ix.total(terms) % patch.piece

@@ -164,5 +164,7 @@ def by_hand(scheduler: Scheduler, problem: Problem) -> Schedule:
     if not isinstance(chosen, Loops | Schedule):
         raise ScheduleError(f"a scheduling function returns loops, a Schedule or None, not a {type(chosen).__name__}")
     schedule = chosen.schedule() if isinstance(chosen, Loops) else chosen
+    if (schedule.stashes or schedule.has_patches) and schedule != default_schedule(problem):
+        schedule = replace(schedule, stashes=False, residences=())  # the compiler's own, which suit only its tilings
     validate(problem.part, schedule, problem.target, problem.facts)
     return schedule

@@ -17,8 +17,8 @@ from fx_fuser.ir.loop.scalars import Access, Buffer, Load, Store
 from fx_fuser.plan.access import traffic
 from fx_fuser.schedule.patches import Patch, bank_conflicts, lanes_of, patches_of, serve_all_passes
 from fx_fuser.schedule.residence import loops_along_rows
-from fx_fuser.schedule.reuse import stashed_values
 from fx_fuser.schedule.resources import shared_bytes, state_bytes
+from fx_fuser.schedule.reuse import stashed_values
 from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Algorithm, Schedule, nest_under
 from fx_fuser.schedule.teams import team_shape
@@ -67,10 +67,12 @@ def microseconds(usage: Usage, target: Target) -> float:
 
 
 def demands(usage: Usage, target: Target) -> tuple[float, ...]:
-    """The time that each would take alone: DRAM, L2, the load/store unit, issue, the blocks' starts, and their lives."""
+    """The time that each takes alone: DRAM, L2, the load/store unit, issue, the blocks' starts, and their lives."""
     rates, blocks = target.rates, usage.blocks
     memory = usage.dram_bytes / rates.dram_bytes
-    crossbar = (usage.sectors * rates.sector + usage.lines * rates.line + usage.stored_lines * rates.stored_line) / rates.cycles
+    crossbar = (
+        usage.sectors * rates.sector + usage.lines * rates.line + usage.stored_lines * rates.stored_line
+    ) / rates.cycles
     unit = usage.turns * rates.turn / rates.cycles
     issue = usage.warps * usage.instructions * rates.issue / rates.cycles
 
@@ -130,7 +132,11 @@ class Estimator:
     def _work(self, schedule: Schedule) -> tuple[Nest, Work]:
         nest = self.nest(schedule)
         assert nest is not None
-        key = schedule.algorithm, schedule.stashes, *((tiling.axes, tiling.vector, tiling.peel) for tiling in schedule.tilings)
+        key = (
+            schedule.algorithm,
+            schedule.stashes,
+            *((tiling.axes, tiling.vector, tiling.peel) for tiling in schedule.tilings),
+        )
         if key not in self._works:
             self._works[key] = work_of(nest, schedule.tilings, schedule.stashes, self.facts)
         return nest, self._works[key]
@@ -310,7 +316,9 @@ class _Tally:
         for (_, buffer), sizes in from_dram.items():  # streams that walk the same buffer find each other's data in L2
             whole = self._facts.hint(buffer.span) * buffer.dtype.itemsize
             least = min(sum(sizes), whole)
-            usage.dram_bytes += (least if whole < target.l2_bytes // _STAYS_IN_L2 else max(*sizes, least)) / usage.blocks
+            usage.dram_bytes += (
+                least if whole < target.l2_bytes // _STAYS_IN_L2 else max(*sizes, least)
+            ) / usage.blocks
         usage.trips = trips / 2 if self._schedule.prefetch else trips
 
     def _touched(self, stream: Stream, box: Sequence[int], granule: int) -> float:

@@ -88,7 +88,9 @@ def patches_of(nest: Nest, schedule: Schedule) -> list[Patch]:
         return []
     sides = tuple(_side(nest, schedule, tiling) for tiling in schedule.tilings)
     groups = (group for group in patchable(nest.part) if group[0].buffer in wanted)
-    shapes = tuple(Tiling(t.axes, t.vector, n) for t, n in zip(schedule.tilings, lanes_of(schedule.tilings), strict=True))
+    shapes = tuple(
+        Tiling(t.axes, t.vector, n) for t, n in zip(schedule.tilings, lanes_of(schedule.tilings), strict=True)
+    )
     return [patch for group in groups for patch in _cached_patches(group, sides, shapes)]
 
 

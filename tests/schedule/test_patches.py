@@ -57,10 +57,6 @@ def one_small_sm(monkeypatch):
     monkeypatch.setattr(storage, "_MANY_RESULTS", 0)
 
 
-def turned_softmax(x):
-    return x.softmax(-1).mT.contiguous()
-
-
 def rolled_column_norm(x):
     return (x / x.abs().amax(1, keepdim=True)).roll(3, 1)
 
@@ -83,7 +79,7 @@ def smoothed(x):
     ("fn", "shapes"),
     [
         (programs.crossed_norm, [(5, 77, 200), (5, 200, 77)]),
-        (turned_softmax, [(9, 49, 197)]),
+        (programs.turned_softmax, [(9, 49, 197)]),
         (rolled_column_norm, [(3, 600, 49)]),
         (padded_total, [(40, 30, 49)]),
         (pooled_norm, [(40, 8, 200)]),
@@ -91,6 +87,6 @@ def smoothed(x):
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
-def test_the_input_is_read_by_one_launch(fn, shapes, device):
+def test_nothing_passes_through_memory(fn, shapes, device):
     watch = assert_like_eager(lambda: (fn, [[torch.randn(shape, device=device) for shape in shapes]]))
-    assert sum(any(x.role == "in" for own in launch.parts for x in own.reads) for launch in watch.launches) == 1
+    assert [len(variant.program.plan.waves) for segment in watch.segments for variant in segment.variants] == [1]

@@ -68,6 +68,10 @@ def softmax(x):
     return x.softmax(-1)
 
 
+def turned_softmax(x):
+    return x.softmax(-1).mT.contiguous()
+
+
 def column_softmax(x):
     return x.softmax(0)
 
