@@ -40,7 +40,6 @@ def chooser(kind, rng, chosen):
             schedule = _varied(problem, schedule, rng) or schedule
         elif kind == "random" and not schedule.feed:
             schedule = (_searched if rng.random() < _SEARCHED else random_schedule)(problem, rng) or schedule
-            schedule = random_schedule(problem, rng) or schedule
         chosen.append(schedule)
         return schedule
 
@@ -70,6 +69,7 @@ def _searched(problem, rng):
     schedule, part = rng.choice(found).schedule, problem.part
     validate(part, schedule, problem.target, problem.facts.scratch())
     patched = replace(schedule, residences=tuple((x, Residence.PATCH) for x in dict.fromkeys(part.reads + part.writes)))
+    patched = replace(patched, stashes=rng.random() < 0.5 and any(tiling.loops for tiling in patched.tilings))
     return patched if rng.random() < 0.7 and _is_valid(problem, patched) else schedule
 
 
