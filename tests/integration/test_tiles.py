@@ -119,6 +119,21 @@ def test_a_matmul_whose_operand_is_overwritten_reads_the_old_values(quarters):
         assert_like_eager(lambda: (fn, [(x.clone(), weight)]))
 
 
+def test_two_matmuls_share_no_kernel_if_one_multiplies_the_result_of_the_other(quarters):
+    def fn(x, first, second):
+        hidden = x @ first
+        return hidden + hidden @ second
+
+    x = quarters(40, 32)
+    torch._dynamo.mark_dynamic(x, 0)  # rows that may become few keep both matmuls in one segment
+    assert_tiled(fn, [x, quarters(32, 32), quarters(32, 32)], kernels=2)
+
+
+def test_an_epilogue_is_not_redone_as_the_prologue_of_a_matmul_of_few_rows(quarters):
+    arguments = [quarters(40, 32), quarters(32, 64), quarters(64, 64)]
+    assert_tiled(lambda x, first, second: (x @ first).relu()[:8] @ second, arguments)
+
+
 def test_training_follows_eager(device):
     def losses(wrap):
         torch.manual_seed(0)

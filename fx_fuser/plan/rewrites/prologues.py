@@ -58,7 +58,7 @@ def _room(buffer: Buffer, facts: Facts) -> int | None:
 def _small_maker(waves: Sequence[Sequence[Part]], buffer: Buffer, facts: Facts) -> Iterator[Part]:
     """The part that makes the buffer, if there is one that a prologue could run."""
     match [part for wave in waves for part in wave if buffer in part.writes]:
-        case [maker] if not (maker.scatters or maker.library or roles_of(maker)):
+        case [maker] if not (maker.scatters or maker.library or maker.products or roles_of(maker)):
             is_small = sum(traffic(load, facts) for load in maker.find(Load)) <= _MOST_READ
             if is_small and all(written.role != "in" for written in maker.writes):
                 yield maker

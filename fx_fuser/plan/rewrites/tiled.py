@@ -90,11 +90,12 @@ def _tiled(host: Part, calls: Sequence[Part], wanted: Collection[Buffer], axes: 
     if has_matmul(host) or not all(isinstance(level, Reducing) for level in levels_of(host)):
         return Refusal("its reader is a scan, a sort or another matmul")
     products: dict[Buffer, Product] = {}
+    written = {buffer for part in (host, *calls) for buffer in part.writes}
     for number, call in enumerate(calls):
         if isinstance(product := product_of(call), Refusal):
             return product
-        if not set(product.reads).isdisjoint(host.writes):
-            return Refusal("its reader overwrites one of its operands")
+        if not written.isdisjoint(product.reads):
+            return Refusal("its reader, or another matmul that this reads, writes one of its operands")
         products[product.result] = replace(
             product, result=Buffer("product", number, call.writes[0].dtype, product.result.span, True)
         )
