@@ -15,7 +15,7 @@ from fx_fuser.compile.bench import Trial, microseconds, trial
 from fx_fuser.ir.loop.nest import Refusal
 from fx_fuser.ir.loop.part import Part
 from fx_fuser.schedule import answers, default_schedule, proposals
-from fx_fuser.schedule.merging import estimated_gain
+from fx_fuser.schedule.gain import estimated_gain
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule
 from fx_fuser.toolchain import CompilerName, cache

@@ -13,7 +13,8 @@ from fx_fuser.ir.loop.part import Part
 from fx_fuser.ir.tensor.nodes import Fusion, Node
 from fx_fuser.plan import Plan, plan
 from fx_fuser.schedule import default_schedule
-from fx_fuser.schedule.merging import Judge, estimated_gain, objection
+from fx_fuser.schedule.gain import Judge, estimated_gain
+from fx_fuser.schedule.merging import objection
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Schedule

@@ -25,7 +25,7 @@ from fx_fuser.runtime import arguments as args
 from fx_fuser.runtime.devices import Launcher, Runner, device_of
 from fx_fuser.runtime.dispatch import Dispatcher
 from fx_fuser.schedule import default_schedule
-from fx_fuser.schedule.merging import Judge, estimated_gain
+from fx_fuser.schedule.gain import Judge, estimated_gain
 from fx_fuser.schedule.together import Chooser
 from fx_fuser.toolchain import carried
 

@@ -17,7 +17,7 @@ from fx_fuser.ir.tensor.specialize import specialize
 from fx_fuser.runtime.arguments import tensor_inputs
 from fx_fuser.runtime.executable import Executable
 from fx_fuser.runtime.guards import admits
-from fx_fuser.schedule.merging import Judge, estimated_gain
+from fx_fuser.schedule.gain import Judge, estimated_gain
 from fx_fuser.schedule.together import Chooser
 from fx_fuser.target import VECTOR_BYTES, Target
 

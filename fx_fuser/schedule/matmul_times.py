@@ -7,7 +7,7 @@ memory work side by side but share one power limit, so the busiest sets the time
 from math import prod
 
 from fx_fuser.ir import index as ix
-from fx_fuser.ir.loop.matmul import product_of
+from fx_fuser.ir.loop.library import product_of
 from fx_fuser.ir.loop.nest import Refusal
 from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.ir.loop.product import Product

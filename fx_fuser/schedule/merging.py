@@ -1,6 +1,6 @@
 """The schedulers' say in merging. The plan asks it of each merged part, and `explain` shows its reasons."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fx_fuser.ir.loop.matmul import has_matmul, roles_of
@@ -8,18 +8,12 @@ from fx_fuser.ir.loop.nest import Refusal, Scanning, Sorting
 from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.schedule import answers, fitted, in_fewest_passes, least_microseconds, proposals
 from fx_fuser.schedule.cost import bytes_of, floor_microseconds
-from fx_fuser.schedule.matmul_times import apart_microseconds, tiled_microseconds
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedulers import few_rows, reduction
 
 _SLOWER = Refusal("in one kernel they are estimated to take longer than in two")
 _CLEARLY = 0.9  # of the merged time: a cut also stands in the way of later merges
 _BLOCK_BYTES_PER_LAUNCH = 128 << 10  # what one block reads in about the time of a launch
-_LEAST_GAIN = 2.0  # µs, and besides that a share of the time: less is within the error of the estimates
-_LEAST_SHARE = 0.02
-
-# The microseconds that a part with products saves over the parts that it would replace, or why it should not.
-Judge = Callable[[Problem, Sequence[Part]], float | Refusal]
 
 
 def objection(problem: Problem, halves: Sequence[Part] = ()) -> Refusal | None:
@@ -64,16 +58,6 @@ def _is_quicker_apart(problem: Problem, together: float, halves: Sequence[Part])
         least_microseconds(replace(problem, part=half)) or floor for half, floor in zip(halves, floors, strict=True)
     )
     return sum(floors) < to_beat and sum(times) < to_beat
-
-
-def estimated_gain(problem: Problem, apart: Sequence[Part]) -> float | Refusal:
-    """The `Judge` that times nothing."""
-    if isinstance(best := next(answers(problem)), Refusal):
-        return best
-    ours, theirs = tiled_microseconds(problem, best), sum(apart_microseconds(problem, part) for part in apart)
-    if theirs - ours < _LEAST_GAIN + _LEAST_SHARE * theirs:
-        return Refusal(f"a kernel of ours would take about {ours:.0f} µs, against {theirs:.0f} with the library")
-    return theirs - ours
 
 
 def _is_plain_sum(problem: Problem) -> bool:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fx_fuser.passes.convert import matmuls
-from fx_fuser.schedule import merging
+from fx_fuser.schedule import gain
 from fx_fuser.schedule.schedulers import tiles
 from tests.support.programs import rms_norm, rope
 
@@ -18,7 +18,7 @@ def always_tiled(*feeds):
     with (
         patch.object(matmuls, "LEAST_TILED", 1),
         patch("fx_fuser.passes.partition.matmuls.is_awkward", lambda node: True),
-        patch.object(merging, "apart_microseconds", lambda problem, part: 1e6),
+        patch.object(gain, "apart_microseconds", lambda problem, part: 1e6),
         patch.object(tiles, "FEEDS", feeds or tiles.FEEDS),
     ):
         yield

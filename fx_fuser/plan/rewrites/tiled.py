@@ -12,7 +12,8 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.loop import scalars as sc
-from fx_fuser.ir.loop.matmul import has_matmul, product_of
+from fx_fuser.ir.loop.library import product_of
+from fx_fuser.ir.loop.matmul import has_matmul
 from fx_fuser.ir.loop.nest import Reducing, Refusal, levels_of
 from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.ir.loop.product import Product
