@@ -10,6 +10,8 @@ from torch._guards import CompileContext, TracingContext
 
 Boxed = Callable[[list[Any]], Any]
 
+_MANAGERS = "tree_manager_containers"  # kept for each thread, and handed on to autograd's
+
 
 def is_unrecordable(node: fx.Node) -> bool:
     """Whether torch knows the call to wait for the GPU, or it is tagged as unsafe."""
@@ -66,9 +68,9 @@ class Root:
     @classmethod
     def just_run(cls, run: Boxed, device_index: int) -> "Root | None":
         """The recording that the trees ran last, if that is a root and a recording of this function."""
-        from torch._inductor.cudagraph_trees import CUDAGraphNode, get_manager
+        from torch._inductor.cudagraph_trees import CUDAGraphNode
 
-        node = manager.current_node if (manager := get_manager(device_index, create_if_none_exists=False)) else None
+        node = manager.current_node if (manager := _manager(device_index)) else None
         is_root = isinstance(node, CUDAGraphNode) and node.parent is None
         return cls(manager) if is_root and node.wrapped_function.model == run else None  # type: ignore[union-attr]
 
@@ -89,7 +91,13 @@ class Root:
 
 def end_step(device_index: int) -> None:
     """Tell the trees that a backward has run. Until then they keep its forward's results."""
-    from torch._inductor.cudagraph_trees import get_manager
-
-    if manager := get_manager(device_index, create_if_none_exists=False):
+    if manager := _manager(device_index):
         manager.set_to_running_backward()
+
+
+def _manager(device_index: int) -> Any:
+    """This thread's trees, or None. Torch 2.11 fails if it is asked on a thread that only replays another's."""
+    from torch._inductor.cudagraph_trees import get_manager, local
+
+    has_trees = hasattr(local, _MANAGERS) or torch._C._is_key_in_tls(_MANAGERS)
+    return get_manager(device_index, create_if_none_exists=False) if has_trees else None
