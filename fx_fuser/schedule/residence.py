@@ -43,7 +43,7 @@ def loops_along_rows(nest: Nest, schedule: Schedule) -> bool:
 
 def _is_possible(residence: Residence, load: Load, nest: Nest, schedule: Schedule, tile: Tile) -> bool:
     run, _ = tile.place[load]
-    is_plain = run.operands == (TRUE,)
+    is_plain = run.operands == (TRUE,) and not run.buffer.is_on_chip  # what is on chip may be read only past a barrier
     match residence:
         case Residence.REGISTERS:
             return True

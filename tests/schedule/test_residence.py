@@ -47,6 +47,13 @@ def test_the_next_row_is_loaded_ahead_only_where_a_block_has_one():
     assert granted(TWO_PASSES, ROWS, IN_ONE_STEP, prefetch=True) == {}
 
 
+def test_what_a_prologue_leaves_in_shared_memory_is_neither_loaded_ahead_nor_staged():
+    element = load("shared0", 1024 * i + j)
+    reader = part([i, j], store("out0", 1024 * i + j, add(element, total(element, j))))
+    assert granted(reader, replace(ROWS, blocks=8, steps=8), IN_ONE_STEP, prefetch=True) == {}
+    assert granted(reader, ROWS, IN_FOUR_STEPS, staged=True) == {}
+
+
 def test_a_wish_for_one_operand_overrides_the_flags():
     assert granted(TWO_PASSES, ROWS, IN_FOUR_STEPS, staged=True, residences=asking(Residence.REGISTERS)) == {}
 
