@@ -12,7 +12,7 @@ from fx_fuser.ir.tensor.matmul import FEW_ROWS, rows_side
 from fx_fuser.ir.tensor.nodes import MatMul, Node, Reindex
 from fx_fuser.passes.convert import Conversion
 from fx_fuser.passes.graph.aliases import base_of, is_unpacking, written_by
-from fx_fuser.passes.joint.library import is_library_call
+from fx_fuser.passes.graph.library import is_library_call
 from fx_fuser.passes.partition import Segment
 
 Step = fx.Node | Segment

@@ -14,7 +14,7 @@ from fx_fuser.passes.convert.registry import has_rule
 from fx_fuser.passes.graph.aliases import is_alias, is_unpacking, readers, written_by
 from fx_fuser.passes.graph.bodies import CONTROL_FLOW, RUNS_AS, higher_order_name
 from fx_fuser.passes.graph.foreign import called_op
-from fx_fuser.passes.joint.library import is_library_call
+from fx_fuser.passes.graph.library import is_library_call
 from fx_fuser.report.launches import Served, bytes_moved, cuts_within, origins
 from fx_fuser.report.lines import source_lines
 from fx_fuser.report.steps import Fallback, KernelLaunch, LibraryCall, Step

@@ -24,8 +24,8 @@ from fx_fuser.compat.internals import OpOverload, is_mutating, reinterpret_tenso
 from fx_fuser.passes.graph.aliases import COPY, is_alias, is_unpacking, written_by
 from fx_fuser.passes.graph.bodies import FLEX_ATTENTION, RUNS_AS, attach, bodies_of
 from fx_fuser.passes.graph.foreign import called_op, is_foreign
+from fx_fuser.passes.graph.library import is_collective
 from fx_fuser.passes.host.emit import Body, Listing, emit
-from fx_fuser.passes.joint.library import is_collective
 from fx_fuser.passes.joint.random import KEPT
 from fx_fuser.passes.partition.collectives import is_wait
 from fx_fuser.runtime import control_flow, random

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor, fx
 
 from fx_fuser.passes.graph.aliases import COPY, is_alias, is_unpacking, readers
-from fx_fuser.passes.joint.library import is_collective
+from fx_fuser.passes.graph.library import is_collective
 
 
 def is_wait(node: fx.Node) -> bool:

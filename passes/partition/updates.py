@@ -16,6 +16,7 @@ from fx_fuser.passes.convert import has_rule
 from fx_fuser.passes.convert.rules.regions import PUT_REGION
 from fx_fuser.passes.graph.aliases import COPY, aliases, base_of, is_alias, is_unpacking, readers
 from fx_fuser.passes.graph.editing import become, traced
+from fx_fuser.passes.graph.library import is_library_call
 from fx_fuser.passes.graph.regions import (
     SCATTERS,
     Region,
@@ -29,7 +30,6 @@ from fx_fuser.passes.graph.regions import (
 )
 from fx_fuser.passes.graph.schemas import named_arguments
 from fx_fuser.passes.graph.symints import SIZE_OPS, SizeSpeller
-from fx_fuser.passes.joint.library import is_library_call
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
-from fx_fuser.passes.joint.library import is_collective
+from fx_fuser.passes.graph.library import is_collective
 from tests.support.watching import Watch, assert_close
 
 WIDTH = 512  # a weight then fills a bucket of 1 MiB

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fx_fuser.passes.convert.converter import NO_RULE
-from fx_fuser.passes.joint.library import is_library_call
+from fx_fuser.passes.graph.library import is_library_call
 from fx_fuser.report.describe import computes
 from tests.opinfo import judge
 from tests.opinfo.exclusions import NOT_COMPARED, NOT_RUN

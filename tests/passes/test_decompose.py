@@ -7,7 +7,7 @@ from torch._functorch import partitioners
 
 from fx_fuser.passes.convert import rule_targets
 from fx_fuser.passes.decompose import decompositions
-from fx_fuser.passes.joint.library import is_library_call
+from fx_fuser.passes.graph.library import is_library_call
 from tests.support.converting import Evaluated, assert_like_eager, observe
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ from fx_fuser.backend import compile_module
 from fx_fuser.codegen.library import LibraryLaunch
 from fx_fuser.frontend.graph import FusedSegment
 from fx_fuser.options import Options
-from fx_fuser.passes.joint.library import is_library_call
+from fx_fuser.passes.graph.library import is_library_call
 from fx_fuser.report.describe import computes
 from tests.support.tolerances import TOLERANCE
 
