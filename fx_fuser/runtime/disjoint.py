@@ -1,4 +1,4 @@
-"""A compiled graph takes its inputs to be disjoint where tracing found them so. Dynamo does not guard that."""
+"""Checking that a written input shares no memory with the others, as tracing found. Dynamo does not guard that."""
 
 from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
