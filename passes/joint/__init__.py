@@ -1,1 +1,1 @@
-"""Passes over the joint graph, before it is split into a forward and a backward."""
+"""Passes that come before a graph is split into a forward and a backward, and their steps in later phases."""
