@@ -2,10 +2,12 @@
 
     python sweep.py --only layer_norm_train
 
-The first line under a part is the default. This is the evidence behind the constants in fx_fuser/schedule.
+The first line under a part is the default. Beside each time is the estimate of schedule/cost.py. This is the evidence
+behind the constants in fx_fuser/schedule, and behind the `Rates` in fx_fuser/target.py.
 """
 
 import argparse
+import statistics
 from pathlib import Path
 
 import torch
@@ -21,6 +23,8 @@ from fx_fuser.ir.facts import Facts
 from fx_fuser.options import Options
 from fx_fuser.plan.access import traffic
 from fx_fuser.schedule import default_schedule, proposals
+from fx_fuser.schedule.cost import Estimator
+from fx_fuser.schedule.search import can_search
 
 SMALLEST_BYTES = 4 << 20
 
@@ -60,11 +64,16 @@ def main():
             parts.append((name, problem, {schedule: trial(problem, schedule) for schedule in rivals + others}))
     kernels = [launch.kernel for *_, trials in parts for launches in trials.values() for launch in launches]
     launchers = dict(zip((k.name for k in kernels), toolchain.build(kernels, parts[0][1].target), strict=True))
+    losses = []
     for name, problem, trials in parts:
         times = microseconds(list(trials.values()), launchers.__getitem__, problem.facts, torch.device("cuda"))
         print(f"{name}: the default takes {times[0] / min(times):.2f} times the best")
+        losses.append(times[0] / min(times))
+        estimator = Estimator(problem.part, problem.target, problem.facts) if can_search(problem) else None
         for schedule, time in zip(trials, times, strict=True):
-            print(f"  {time:7.1f} us ", " |".join(str(schedule).splitlines()), flush=True)
+            estimate = f"estimated {estimator.microseconds(schedule):6.1f}" if estimator else ""
+            print(f"  {time:7.1f} us ", estimate, " |".join(str(schedule).splitlines()), flush=True)
+    print(f"in geomean the defaults take {statistics.geometric_mean(losses):.3f} times the best")
 
 
 if __name__ == "__main__":

@@ -15,26 +15,32 @@ PANEL = 64  # the 16-bit elements in a line. `wgmma` takes its operands in panel
 
 @dataclass(frozen=True, slots=True)
 class Rates:
-    """The constants of schedule/cost.py. Times are in microseconds."""
+    """The constants of schedule/cost.py, for an H200. Times are in microseconds.
 
-    dram_bytes: float = 4.4e6  # in a microsecond: a large copy
-    cycles: float = 1755  # in a microsecond
+    The first group is measured or reasoned singly. The second is fitted together, to the times that
+    benchmarks/sweep.py prints: docs/performance.md says how closely.
+    """
+
+    dram_bytes: float = 4.4e6  # in a microsecond: between a large copy's 4.28e6 and a read's 4.62e6
+    cycles: float = 1755  # of an SM, in a microsecond
     launch: float = 3.1  # the span of an empty kernel
-    block_start: float = 0.00075
-    l2_share: float = 0.4
-    sector: float = 0.56
-    line: float = 0.85
-    stored_line: float = 2.6
-    turn: float = 0.85
-    issue: float = 0.27
-    dependent_issue: float = 5
-    trip: float = 0.4
-    block_life: float = 0.2
+    l2_share: float = 0.4  # of L2, that one stream can count on: each of its halves keeps its own copy
+    cluster_share: float = 0.88  # of the SMs, that large clusters can use: a cluster lies within one GPC
+
+    block_start: float = 0.00075  # from one block's start to the next one's
+    fetched_twice: float = 0.35  # of the DRAM bursts that neighbouring blocks share
+    sector: float = 0.45  # an SM's cycles for a sector to or from L2
+    line: float = 0.55  # and for each line that a load touches
+    stored_line: float = 2.8  # or that a store does
+    turn: float = 0.85  # cycles for a turn of the load/store unit
+    issue: float = 0.26  # cycles for a warp's instruction, on a busy SM
+    dependent_issue: float = 4.5  # and from one of a warp's instructions to its next
+    trip: float = 0.4  # to global memory and back
+    block_life: float = 0.2  # of a block that does nothing
     barrier: float = 0.034
     cluster_barrier: float = 0.7
-    memory_phase: float = 0.6
-    cluster_share: float = 0.88
-    overlap: float = 5.5
+    memory_phase: float = 0.68  # of its bytes' time at an SM's share of DRAM, for which a block only waits
+    overlap: float = 5  # the norm in which the resources' times add up: 1 would be their sum
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,6 @@ yields nothing. For one of its own kind that it cannot run well, it yields a `Re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice
 
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.index import Symbol
@@ -93,15 +92,18 @@ def _ranked_once(
 ) -> Sequence[Found]:
     problem = Problem(Part(axes, stores), target, Facts(dict(hints), general))
     estimator, shortest = Estimator(problem.part, target, problem.facts), in_fewest_passes(problem)
-    ruled = islice((answer for answer in _by_rule(problem) if isinstance(answer, Schedule)), 1)
-    usual = [Found(estimator.microseconds(schedule), schedule) for schedule in ruled]
-    is_tuned = bool(usual) and estimator.is_streamlined(usual[0].schedule)
-    if usual and (usual[0].schedule.banded or (is_tuned and problem.order[-1] in problem.nest.row_axes)):
+    ruled = next((answer for answer in _by_rule(problem) if isinstance(answer, Schedule)), None)
+    if ruled is None:
+        return search(shortest, estimator, _RIVALS) if can_search(shortest) else ()
+    is_streamlined = estimator.is_streamlined(ruled)
+    # The rules for rows along memory were tuned on a GPU, and the estimate knows nothing of tables that stay in L2.
+    if ruled.banded or (is_streamlined and problem.order[-1] in problem.nest.row_axes):
         return ()
-    to_beat = (_VERY_CLEARLY if is_tuned else _CLEARLY) * usual[0].microseconds if usual else float("inf")
+    usual = Found(time := estimator.microseconds(ruled), ruled)
+    to_beat = min(time * (_VERY_CLEARLY if is_streamlined else _CLEARLY), time - target.rates.launch)
     if to_beat <= floor_microseconds(problem.part, target, problem.facts) or not can_search(shortest):
-        return usual
-    return [*(found for found in search(shortest, estimator, _RIVALS) if found.microseconds < to_beat), *usual]
+        return [usual]
+    return [*(found for found in search(shortest, estimator, _RIVALS) if found.microseconds < to_beat), usual]
 
 
 def _by_rule(problem: Problem) -> Iterator[Schedule | Refusal]:

@@ -47,6 +47,7 @@ class Usage:
     registers: float = _SPARE_REGISTERS  # of a thread
     resident: int = 1  # blocks on an SM at once
     dram_bytes: float = 0
+    shared_dram_bytes: float = 0  # the rest of the bursts that it touches, which its neighbours use
     sectors: float = 0  # between L2 and the SM
     lines: float = 0  # that those lie in
     stored_lines: float = 0  # the same, for stores alone
@@ -69,7 +70,7 @@ def microseconds(usage: Usage, target: Target) -> float:
 def demands(usage: Usage, target: Target) -> tuple[float, ...]:
     """The time that each takes alone: DRAM, L2, the load/store unit, issue, the blocks' starts, and their lives."""
     rates, blocks = target.rates, usage.blocks
-    memory = usage.dram_bytes / rates.dram_bytes
+    memory = (usage.dram_bytes + rates.fetched_twice * usage.shared_dram_bytes) / rates.dram_bytes
     crossbar = (
         usage.sectors * rates.sector + usage.lines * rates.line + usage.stored_lines * rates.stored_line
     ) / rates.cycles
@@ -298,6 +299,12 @@ class _Tally:
         for stream in streams:
             is_direct = stream.leader not in patched
             is_whole = not is_direct and self._walks_again and not self._schedule.stashes
+            if self._nest.part.covers(stream.leader):
+                alone = (
+                    self._touched(stream, own, _BURST_BYTES)
+                    - self._touched(stream, wave, _BURST_BYTES) * waves / usage.blocks
+                )
+                usage.shared_dram_bytes += max(0, alone) * _BURST_BYTES
             again = stream.passes if self._walks_again and not is_whole and not self._is_staged(stream) else 1
             size = self._touched(stream, wave, _BURST_BYTES) * _BURST_BYTES * waves * again**missed
             from_dram[type(stream.leader), stream.leader.buffer].append(size)

@@ -3,18 +3,18 @@ namespace fxf {
 // Computes: softmax, transpose
 // Schedule: search, 2 in patches
 //   batch: [4096] as 4096 blocks
-//   row: [49] as 64 threads
-//   col: [197] as 25 unrolled x 8 threads
-extern "C" __global__ void __launch_bounds__(512) fused_softmax_7d2a8d817c17(
+//   row: [197] as 25 unrolled x 8 threads
+//   col: [49] as 64 threads
+extern "C" __global__ void __launch_bounds__(512) fused_softmax_d508b99bf9ef(
     const bf16* in0, bf16* out0) {
   await_predecessor();
   const int block = block_index();
   auto* patch_0 = shared_memory<bf16>(0);
   auto* patch_1 = shared_memory<bf16>(19328);
   const int thread = thread_index();
-  const int row_thread = thread / 8;
-  const int col_thread = thread % 8;
-  const bool row_live = row_thread < 49;
+  const int row_thread = thread / 64;
+  const int col_thread = thread % 64;
+  const bool col_live = col_thread < 49;
   const int batch_block_0 = (block * 5) % 8;
   #pragma unroll
   for (int turn = 0; turn < 3; ++turn) {
@@ -28,41 +28,47 @@ extern "C" __global__ void __launch_bounds__(512) fused_softmax_7d2a8d817c17(
   Pack<bf16, 1> in0_0[25];
   sync_block();
   #pragma unroll
-  for (int col_u = 0; col_u < 25; ++col_u) {
-    const bool col_live = col_u * 8 + col_thread < 197;
-    in0_0[col_u] = read_patch<1>(&patch_0[row_thread * 197 + col_u * 8 + batch_block_0 + col_thread], row_live && col_live);
+  for (int row_u = 0; row_u < 25; ++row_u) {
+    const bool row_live = row_u * 8 + row_thread < 197;
+    in0_0[row_u] = read_patch<1>(&patch_0[col_thread * 197 + row_u * 8 + batch_block_0 + row_thread], row_live && col_live);
   }
 
   // Pass 1 of 3
   Max<float> max_0;
   #pragma unroll
-  for (int col_u = 0; col_u < 25; ++col_u) {
-    const bool col_live = col_u * 8 + col_thread < 197;
-    if (col_live) max_0.add(in0_0[col_u][0]);
+  for (int row_u = 0; row_u < 25; ++row_u) {
+    const bool row_live = row_u * 8 + row_thread < 197;
+    if (row_live) max_0.add(in0_0[row_u][0]);
   }
-  Team<8, 1, 512>::combine(max_0);
+  auto* slots_0 = shared_memory<Max<float>>(38656);
+  Team<8, 64, 512>::publish(max_0, slots_0);
+  sync_block();
+  max_0 = Team<8, 64, 512>::collect(slots_0, true);
 
   // Pass 2 of 3
   float kept_0[25];
   Sum<float> sum_0;
   #pragma unroll
-  for (int col_u = 0; col_u < 25; ++col_u) {
-    const bool col_live = col_u * 8 + col_thread < 197;
-    const float sub_0 = in0_0[col_u][0] - max_0.value;
+  for (int row_u = 0; row_u < 25; ++row_u) {
+    const bool row_live = row_u * 8 + row_thread < 197;
+    const float sub_0 = in0_0[row_u][0] - max_0.value;
     const float exp_0 = fast_exp(sub_0);
-    if (col_live) sum_0.add(exp_0);
-    kept_0[col_u] = exp_0;
+    if (row_live) sum_0.add(exp_0);
+    kept_0[row_u] = exp_0;
   }
-  Team<8, 1, 512>::combine(sum_0);
+  auto* slots_1 = shared_memory<Sum<float>>(40704);
+  Team<8, 64, 512>::publish(sum_0, slots_1);
+  sync_block();
+  sum_0 = Team<8, 64, 512>::collect(slots_1, true);
 
   // Pass 3 of 3
   const float reciprocal_0 = 1 / sum_0.value;
   #pragma unroll
-  for (int col_u = 0; col_u < 25; ++col_u) {
-    const bool col_live = col_u * 8 + col_thread < 197;
-    const float mul_0 = kept_0[col_u] * reciprocal_0;
+  for (int row_u = 0; row_u < 25; ++row_u) {
+    const bool row_live = row_u * 8 + row_thread < 197;
+    const float mul_0 = kept_0[row_u] * reciprocal_0;
     if (row_live && col_live) {
-      write_patch<1>(&patch_1[col_u * 392 + col_thread * 49 + batch_block_0 + row_thread], pack<bf16>({mul_0}));
+      write_patch<1>(&patch_1[row_u * 392 + row_thread * 49 + batch_block_0 + col_thread], pack<bf16>({mul_0}));
     }
   }
   sync_block();
