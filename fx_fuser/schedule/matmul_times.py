@@ -6,12 +6,14 @@ memory work side by side but share one power limit, so the busiest sets the time
 
 from math import prod
 
+import torch
+
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.loop.library import product_of
 from fx_fuser.ir.loop.nest import Refusal
 from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.ir.loop.product import Product
-from fx_fuser.ir.loop.scalars import Accumulate, Apply, Convert, Load, Store
+from fx_fuser.ir.loop.scalars import Accumulate, Apply, Convert, Load, Scalar, Store
 from fx_fuser.plan.access import traffic
 from fx_fuser.schedule.panels import VECTOR, Tiled, copy_width, tiled_under
 from fx_fuser.schedule.problem import Problem
@@ -31,6 +33,7 @@ _NEXT_LAUNCH = 2.0  # of a kernel that follows another
 _AT_POWER_LIMIT = 250  # µs
 _TILE = 1.0  # µs that a consumer spends on a tile besides its steps and its arithmetic
 _STEP_LATENCY = 0.9  # µs for one step of a block that feeds itself
+_FLOAT64 = 4  # times the cost of an op in float32. A guess: half the rate, and series twice as long.
 _COPIES = {8: 0.09, 4: 0.13, 2: 0.2, 1: 0.3}  # µs of an SM for a panel that threads copy, by the elements in an access
 _MISALIGNED = {4: 1.7, 2: 1.7, 1: 4.5}  # how many times longer the library multiplies, by the alignment in elements
 
@@ -39,7 +42,7 @@ def tiled_microseconds(problem: Problem, schedule: Schedule) -> float:
     tiled, hint, sms = tiled_under(problem.part, schedule), problem.facts.hint, problem.target.sm_count
     assert isinstance(tiled, Tiled)
     col, tiles = schedule.tilings[-1], hint(schedule.tiles)
-    finishing = tiled.feed.rows * col.tile * col.vector * _instructions(problem.part) / _INSTRUCTIONS
+    finishing = tiled.feed.rows * col.tile * col.vector * instructions(problem.part) / _INSTRUCTIONS
     moving = (
         _moved_bytes(problem, problem.part) + sum(_operand_bytes(problem, x) for x in problem.part.products)
     ) / _BYTES
@@ -63,7 +66,7 @@ def apart_microseconds(problem: Problem, part: Part) -> float:
     """The time of a part that the problem's would replace: a call to the library, or the epilogue as a kernel."""
     hint, sms = problem.facts.hint, problem.target.sm_count
     if not part.library:
-        arithmetic = hint(extent(part.axes)) * _instructions(part) / _INSTRUCTIONS / sms
+        arithmetic = hint(extent(part.axes)) * instructions(part) / _INSTRUCTIONS / sms
         moved = _moved_bytes(problem, part)
         in_l2 = min(moved / 2, problem.target.l2_bytes / 4)  # of what the library has just written
         return _NEXT_LAUNCH + _together((moved - in_l2) / _BYTES, arithmetic)
@@ -82,11 +85,16 @@ def _together(*times: float) -> float:
     return max(times) + _OVERLAPPED * (sum(times) - max(times))
 
 
-def _instructions(part: Part) -> float:
-    """For each point of the part."""
-    simple = (Convert, Load, Store, Accumulate)
+def instructions(part: Part) -> float:
+    """About how many instructions a part takes at each of its points."""
+
+    def cost(x: Scalar) -> int:
+        if isinstance(x, Apply):
+            return x.op.cost * (_FLOAT64 if x.dtype == torch.float64 else 1)
+        return isinstance(x, Convert | Load | Store | Accumulate)
+
     each = (x for x in part.scalars if len(x.axes) == len(part.axes) or isinstance(x, Accumulate))
-    return 1 + sum(x.op.cost if isinstance(x, Apply) else isinstance(x, simple) for x in each)
+    return 1 + sum(map(cost, each))
 
 
 def _moved_bytes(problem: Problem, part: Part) -> int:

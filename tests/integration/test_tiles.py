@@ -180,4 +180,5 @@ def test_explain_says_why_the_library_keeps_a_matmul(quarters, monkeypatch):
     monkeypatch.setattr("fx_fuser.passes.convert.matmuls.LEAST_TILED", 1)
     assert "µs, against" in reason(lambda x, w: (x @ w).relu(), depth=4096)
     assert "more of a row" in reason(lambda x, w: (x @ w).softmax(1))
+    assert "too much arithmetic" in reason(lambda x, w: (x @ w).double().sin().pow(1.7).lgamma())
     assert "scan" in reason(lambda x, w: (x @ w).cumsum(1))

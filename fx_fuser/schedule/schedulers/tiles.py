@@ -14,7 +14,7 @@ from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.loop.nest import Refusal
 from fx_fuser.ir.loop.part import extent
 from fx_fuser.ir.loop.scalars import Buffer, Load
-from fx_fuser.schedule.matmul_times import tiled_microseconds
+from fx_fuser.schedule.matmul_times import instructions, tiled_microseconds
 from fx_fuser.schedule.panels import VECTOR, Tiled, result_loads, tiled_under
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import STRIP_ROWS, Algorithm, Feed, Residence, Schedule, Tiling
@@ -27,6 +27,7 @@ _POINTS = (128, 96, 64, 32)  # along a strip
 _MOST_STAGES = 6
 _REGISTERS = 176  # for a strip's operands and the slab that waits, of a consumer's 232
 _BESIDE_SUMS = 64  # registers, while a tile of one multiplication is summed
+_MOST_UNROLLED = 5120  # instructions in a strip's code, which has no loop. Several times that takes minutes to build.
 _MANY_ROWS = 1 << 15  # past this, one schedule serves every count
 
 
@@ -94,6 +95,9 @@ def _finished(problem: Problem, schedule: Schedule) -> Schedule | Refusal:
     """The schedule with its ring and its algorithm, if it can run the part."""
     if isinstance(tiled := tiled_under(problem.part, schedule), Refusal):
         return tiled
+    *_, row, col = schedule.tilings
+    if row.unroll * col.unroll * col.vector * instructions(problem.part) > _MOST_UNROLLED:
+        return Refusal("its reader has too much arithmetic to be unrolled over a strip")
     loaded = _loaded_registers(problem, schedule)
     spare = _REGISTERS - sum(loaded.values()) - _other_registers(problem, schedule, tiled)
     if spare < 0:
