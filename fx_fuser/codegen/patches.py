@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
 from fx_fuser.codegen.frame import Frame
 from fx_fuser.codegen.loads import fetched_for
@@ -13,9 +14,19 @@ from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.layout import unflatten
 from fx_fuser.ir.loop.part import extent
 from fx_fuser.ir.loop.scalars import TRUE, Access, Load, Scalar
-from fx_fuser.schedule.patches import Patch, holds_whole_row, patches_of, serve_all_passes
+from fx_fuser.schedule.patches import Patch, has_edges, holds_whole_row, patches_of, serve_all_passes
 
 _UNROLLED_TURNS = 8
+
+
+class _Stretch(NamedTuple):
+    """One stretch of a patch, as the thread that copies some of it sees it."""
+
+    start: Index  # in the tensor
+    in_patch: Index  # of its first piece
+    shift: Index  # how far into that piece it starts
+    begin: Index  # with `end`, the elements that lie within the part
+    end: Index
 
 
 class Patches:
@@ -90,56 +101,66 @@ class Patches:
         return InPatch(array, ix.substitute(index, {run.along: 0}) if run.along else index, tuple(overhangs))
 
     def _copy(self, patch: Patch) -> None:
-        builder, index, threads = self._builder, self._index, self._frame.schedule.threads
-        count = patch.stretches * patch.pieces
+        index, array, span = self._index, self._arrays[patch], patch.accesses[0].buffer.span
+        with self._each(patch, patch.pieces) as (stretch, piece):
+            first = piece * patch.piece - stretch.shift  # of the piece's elements, counted along the stretch
+            in_tensor, in_patch = self._pointers(patch, stretch, first)
+            if patch.is_stored:
+                with self._where([first - stretch.begin, stretch.end - first - patch.piece]):
+                    self._builder.add(Collect(array, "block", Call(code("drain_piece({}, {})", in_tensor, in_patch))))
+            else:
+                tests = [stretch.end - 1 - first, first + patch.piece - 1 - stretch.begin]
+                if any(isinstance(access, Load) and access.mask is not TRUE for access in patch.accesses):
+                    tests += [stretch.start + first, span - 1 - stretch.start - first]
+                with self._where(tests):
+                    rest = [] if ix.divides(patch.piece, span) else [index(span - stretch.start - first)]
+                    arguments = joined(", ", [in_patch, in_tensor, *rest])
+                    self._builder.add(Publish(array, Call(code("fill_piece({})", arguments))))
+        if patch.is_stored and has_edges(patch, self._frame.schedule.tilings):
+            with self._each(patch, 2 * patch.piece) as (stretch, element):
+                counts = map(index, (stretch.shift, stretch.begin, stretch.end, element))
+                arguments = joined(", ", [*self._pointers(patch, stretch, 0), *counts])
+                self._builder.add(Collect(array, "block", Call(code("drain_edge({})", arguments))))
+
+    def _pointers(self, patch: Patch, stretch: _Stretch, element: Index) -> tuple[Code, Code]:
+        """Where an element of a stretch lies in the tensor, and in the patch."""
+        tensor = self._values.parameters.name(patch.accesses[0].buffer)
+        return (
+            code("&{}[{}]", tensor, self._index(stretch.start + element)),
+            code("&{}[{}]", self._arrays[patch], self._index(stretch.in_patch + stretch.shift + element)),
+        )
+
+    @contextmanager
+    def _each(self, patch: Patch, jobs: int) -> Iterator[tuple[_Stretch, Index]]:
+        """A loop in which the block's threads share so many `jobs` for each stretch that lies within the part."""
+        walks, threads, count = self._walks, self._frame.schedule.threads, patch.stretches * jobs
         turns = -(-count // threads)
-        turn = ix.axis_symbol("turn", turns)
-        thread = ix.axis_symbol("thread", threads)
+        turn, thread = ix.axis_symbol("turn", turns), ix.axis_symbol("thread", threads)
         number = (turn.expr * threads if turns > 1 else 0) + thread.expr
         outside = [step.place for step in reversed(patch.across)]
-        *digits, piece = unflatten(number, [*(patch.sides[place] for place in outside), patch.pieces])
-        at = [dict(zip(outside, digits, strict=True)).get(place, 0) for place in range(len(self._walks))]
+        *digits, job = unflatten(number, [*(patch.sides[place] for place in outside), jobs])
+        at = [dict(zip(outside, digits, strict=True)).get(place, 0) for place in range(len(walks))]
         corner = [
-            walk.first(0 if whole else walk.step) * walk.tiling.vector
-            for walk, whole in zip(self._walks, self._whole, strict=True)
+            w.first(0 if whole else w.step) * w.tiling.vector for w, whole in zip(walks, self._whole, strict=True)
         ]
         positions = [start + offset for start, offset in zip(corner, at, strict=True)]
-        room = [w.tiling.extent - 1 - x for w, start, x in zip(self._walks, corner, positions, strict=True) if start]
-        loop = For(index.type, "turn", Code("0"), Code(f"turn < {turns}"), unrolled=turns <= _UNROLLED_TURNS)
-        with builder.inside(loop, [turn, thread]), self._where([count - 1 - number, *room]):
-            self._copy_piece(patch, at, positions, piece)
+        room = [w.tiling.extent - 1 - x for w, start, x in zip(walks, corner, positions, strict=True) if start]
+        loop = For(self._index.type, "turn", Code("0"), Code(f"turn < {turns}"), unrolled=turns <= _UNROLLED_TURNS)
+        with self._builder.inside(loop, [turn, thread]), self._where([count - 1 - number, *room]):
+            yield self._stretch(patch, at, positions), job
 
-    def _copy_piece(self, patch: Patch, at: Sequence[Index], positions: Sequence[Index], piece: Index) -> None:
-        """Copy one piece of the stretch that lies `at` these positions in the patch, and at `positions` in the part."""
-        builder, index, leader, array = self._builder, self._index, patch.accesses[0], self._arrays[patch]
+    def _stretch(self, patch: Patch, at: Sequence[Index], positions: Sequence[Index]) -> _Stretch:
+        """The stretch that lies `at` these positions in the patch, and at `positions` in the part."""
+        leader, tilings = patch.accesses[0], self._frame.schedule.tilings
         self._look_up(leader, positions)
         axes: dict[Symbol, Index] = {}
-        for walk, position in zip(self._walks, positions, strict=True):
-            own = walk.tiling.axes
-            axes |= dict(zip(own, unflatten(position, [extent([axis]) for axis in own]), strict=True))
+        for tiling, position in zip(tilings, positions, strict=True):
+            axes |= dict(zip(tiling.axes, unflatten(position, [extent([axis]) for axis in tiling.axes]), strict=True))
         start = ix.substitute(leader.index, axes) - patch.within_stretch(leader, [0] * len(at))
-        first = piece * patch.piece - _into_piece(start, patch)  # of the piece's elements, counted along the stretch
-
         place, stride = patch.along[-1]
-        missing = ix.maximum(0, positions[place] + patch.sides[place] - self._walks[place].tiling.extent) * abs(stride)
+        missing = ix.maximum(0, positions[place] + patch.sides[place] - tilings[place].extent) * abs(stride)
         begin, end = (0, patch.length - missing) if stride > 0 else (missing, patch.length)
-        tensor, span = self._values.parameters.name(leader.buffer), leader.buffer.span
-        shared = code("&{}[{}]", array, index(patch.stretch_at(at, self._frame.schedule.tilings) + piece * patch.piece))
-        tests = [end - 1 - first, first + patch.piece - 1 - begin]
-        if any(isinstance(access, Load) and access.mask is not TRUE for access in patch.accesses):
-            tests += [start + first, span - 1 - start - first]
-        with self._where(tests):
-            address = code("&{}[{}]", tensor, index(start + first))
-            if not patch.is_stored:
-                rest = [] if ix.divides(patch.piece, span) else [index(span - start - first)]
-                builder.add(Publish(array, Call(code("fill_piece({})", joined(", ", [shared, address, *rest])))))
-                return
-            is_whole = all(ix.divides(patch.piece, x) for x in (first, patch.length, stride * patch.sides[place]))
-            is_whole &= missing == 0 or ix.divides(patch.piece, stride * self._walks[place].tiling.extent)
-            bounds = [] if is_whole else [index(begin - first), index(end - first)]
-            builder.add(
-                Collect(array, "block", Call(code("drain_piece({})", joined(", ", [address, shared, *bounds]))))
-            )
+        return _Stretch(start, patch.stretch_at(at, tilings), _into_piece(start, patch), begin, end)
 
     def _look_up(self, access: Access, positions: Sequence[Index]) -> None:
         """Read the indices that an address needs, as a thread would that stood at these positions."""

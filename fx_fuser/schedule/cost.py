@@ -15,7 +15,7 @@ from fx_fuser.ir.loop.nest import Nest, Scanning
 from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.ir.loop.scalars import Access, Buffer, Load, Store
 from fx_fuser.plan.access import traffic
-from fx_fuser.schedule.patches import Patch, bank_conflicts, lanes_of, patches_of, serve_all_passes
+from fx_fuser.schedule.patches import Patch, bank_conflicts, has_edges, lanes_of, patches_of, serve_all_passes
 from fx_fuser.schedule.residence import loops_along_rows
 from fx_fuser.schedule.resources import shared_bytes, state_bytes
 from fx_fuser.schedule.reuse import stashed_values
@@ -35,7 +35,7 @@ _PATCH_REGISTERS = 12  # for the addresses of pieces
 _REGISTER_ERROR = 1.25  # how far ptxas may exceed the count
 _START_INSTRUCTIONS = 25  # in which a thread finds its place
 _PIECE_INSTRUCTIONS = 14  # to find and copy a piece of a patch
-_EDGE_INSTRUCTIONS = 30  # to store the elements of a piece singly
+_EDGE_INSTRUCTIONS = 20  # to store one element beside a stretch's whole pieces
 
 
 @dataclass(slots=True)
@@ -260,15 +260,13 @@ class _Tally:
     def _copies(self, patch: Patch) -> None:
         usage, pieces = self.usage, patch.stretches * patch.pieces
         times = self._rows if serve_all_passes(self._nest, self._schedule) else prod(self._steps)
-        has_edges = patch.is_stored and patch.pieces * patch.piece != patch.length
-        edged = min(1, 2 * WARP / patch.pieces) * has_edges  # the share of the warps that meet an edge
-        turns = times * -(-pieces // self._schedule.threads)
-        usage.instructions += turns * (_PIECE_INSTRUCTIONS + 4 * len(patch.across) + edged * _EDGE_INSTRUCTIONS)
-        usage.turns += times * pieces * (2 * VECTOR_BYTES / LINE_BYTES + edged * 2 * patch.piece / WARP)
+        edges = 2 * patch.piece * patch.stretches * (patch.is_stored and has_edges(patch, self._tilings))
+        for jobs, instructions in ((pieces, _PIECE_INSTRUCTIONS), (edges, _EDGE_INSTRUCTIONS)):
+            usage.instructions += times * -(-jobs // self._schedule.threads) * (instructions + 4 * len(patch.across))
+        usage.turns += times * (pieces * 2 * VECTOR_BYTES / LINE_BYTES + edges / patch.piece)
         usage.barriers += times
-        if has_edges:
-            usage.sectors += times * patch.stretches * patch.piece
-            usage.stored_lines += times * patch.stretches * patch.piece
+        usage.sectors += times * edges / patch.piece
+        usage.stored_lines += times * edges / patch.piece
 
     def _occupy(self, shared: int) -> None:
         usage, schedule, target = self.usage, self._schedule, self._target

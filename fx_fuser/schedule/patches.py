@@ -129,6 +129,12 @@ def patchable(part: Part) -> list[tuple[Access, ...]]:
     return [tuple(sorted(group, key=lambda x: ix.constant_term(x.index))) for group in whole]
 
 
+def has_edges(patch: Patch, tilings: Sequence[Tiling]) -> bool:
+    """Whether a stretch may start or end within a piece, also where the end of the part cuts it short."""
+    place, stride = patch.along[-1]
+    return patch.pieces * patch.piece != patch.length or not ix.divides(patch.piece, stride * tilings[place].extent)
+
+
 def bank_conflicts(patch: Patch, tilings: Sequence[Tiling], width: int) -> int:
     """How many turns the banks take to serve a warp whose lanes each access `width` elements of a patch."""
     steps = {place: stride * tilings[place].vector for place, stride in patch.along}

@@ -30,6 +30,7 @@ _BLOCKS = range(64, 512 + 1)  # the sizes worth trying
 _POINTS = (16, 4)  # for each thread and step, to start with
 _STRETCHES = (LINE_BYTES, SECTOR_BYTES)
 _ROW_BYTES = 32 << 10  # of its rows that a block holds, to start with
+_MAX_VECTOR = 32
 _MAX_POINTS = 64
 _MAX_COLUMNS = 24  # whose states one thread carries
 _MAX_CODE = 3000  # scalars in a thread's unrolled step, which sets the time to build
@@ -161,7 +162,9 @@ class _Search:
         first = next(place for place, axes in enumerate(groups) if lead in axes)
         crossing = frozenset(x.buffer for x in problem.major if problem.innermost(x) is not lead)
         widest = gcd(VECTOR_BYTES // problem.major[0].dtype.itemsize, *(k for _, k in ix.terms(extent([lead]))))
-        for vector in dict.fromkeys((widest, min(2, widest))):
+        # A scan needs neighbours in one thread, even where only a patch can bring them: 7 for a row of 49.
+        odd = [n for n in range(3, _MAX_VECTOR, 2) if lead is problem.part.scanned and ix.divides(n, extent([lead]))]
+        for vector in dict.fromkeys((widest, min(2, widest), *odd[-1:])):
             sides = [_Side(axes, box[axes[-1]], vector if axes[-1] is lead else 1) for axes in groups]
             for doubling in range(_THREADS.bit_length() - 1):
                 shares = [side.length / (side.vector * side.threads) for side in sides]
@@ -248,7 +251,7 @@ class _Search:
     def _is_sensible(self, side: _Side) -> bool:
         if (
             not (side.vector and side.blocks)
-            or side.vector > VECTOR_BYTES
+            or side.vector > _MAX_VECTOR
             or not ix.divides(side.vector, extent(side.axes))
         ):
             return False

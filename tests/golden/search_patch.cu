@@ -5,7 +5,7 @@ namespace fxf {
 //   batch: [4096] as 4096 blocks
 //   row: [197] as 25 unrolled x 8 threads
 //   col: [49] as 64 threads
-extern "C" __global__ void __launch_bounds__(512) fused_softmax_d508b99bf9ef(
+extern "C" __global__ void __launch_bounds__(512) fused_softmax_e3b08f8a5223(
     const bf16* in0, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -75,10 +75,14 @@ extern "C" __global__ void __launch_bounds__(512) fused_softmax_d508b99bf9ef(
   #pragma unroll
   for (int turn = 0; turn < 3; ++turn) {
     if (turn * 512 + thread < 1208) {
-      if (batch_block_0 + 9652 >= turn * 4096 + thread * 8) {
-        drain_piece(&out0[block * 9653 + turn * 4096 + thread * 8 - batch_block_0], &patch_1[turn * 4096 + thread * 8], batch_block_0 - thread * 8 - turn * 4096, batch_block_0 + 9653 - thread * 8 - turn * 4096);
+      if (turn * 4096 + thread * 8 >= batch_block_0 && batch_block_0 + 9645 >= turn * 4096 + thread * 8) {
+        drain_piece(&out0[block * 9653 + turn * 4096 + thread * 8 - batch_block_0], &patch_1[turn * 4096 + thread * 8]);
       }
     }
+  }
+  #pragma unroll
+  for (int turn = 0; turn < 1; ++turn) {
+    if (thread < 16) drain_edge(&out0[block * 9653], &patch_1[batch_block_0], batch_block_0, 0, 9653, thread);
   }
 }
 

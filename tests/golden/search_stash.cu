@@ -5,7 +5,7 @@ namespace fxf {
 //   batch: [60] as 60 blocks
 //   row: [577] as 19 blocks x 32 threads
 //   col: [1152] as 3 steps x 2 blocks x 3 unrolled x 8 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(256) fused_add_layer_norm_eed49e9b91ee(
+extern "C" __global__ void __launch_bounds__(256) fused_add_layer_norm_028b113996fe(
     const bf16* in0, const bf16* in1, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -31,11 +31,11 @@ extern "C" __global__ void __launch_bounds__(256) fused_add_layer_norm_eed49e9b9
     for (int turn = 0; turn < 4; ++turn) {
       const int turn_0 = (turn * 256 + thread) / 5;
       const int turn_1 = (turn * 256 + thread) % 5;
-      const int turn_2 = (turn * 256 + thread) / 40;
-      const int turn_3 = turn_0 % 8;
+      const int turn_2 = turn_0 % 8;
+      const int turn_3 = (turn * 256 + thread) / 40;
       if (turn * 256 + thread < 960 && col_step * 384 + col_block * 192 + turn_0 < 1152) {
-        if (turn_3 + 31 >= turn_1 * 8 + row_block_0) {
-          fill_piece(&patch_0[turn_0 * 40 + turn_1 * 8 + turn_2 * 8], &in0[batch_block * 664704 + col_step * 221568 + col_block * 110784 + turn_0 * 577 + row_block * 32 + turn_1 * 8 - turn_3]);
+        if (turn_2 + 31 >= turn_1 * 8 + row_block_0) {
+          fill_piece(&patch_0[turn_0 * 40 + turn_1 * 8 + turn_3 * 8], &in0[batch_block * 664704 + col_step * 221568 + col_block * 110784 + turn_0 * 577 + row_block * 32 + turn_1 * 8 - turn_2]);
         }
       }
     }

@@ -99,20 +99,19 @@ FXF_DEVICE void fill_piece(T* shared, const T* global, Index rest) {
   for (int i = 0; i < rest; ++i) write_patch<1>(shared + i, load<1>(global + i));
 }
 
-// Stores a piece of a patch, or those of its elements from `begin` up to `end`, which may lie outside it.
 template <class T>
 FXF_DEVICE void drain_piece(T* global, const T* shared) {
   store<16 / sizeof(T)>(global, read_patch<16 / sizeof(T)>(shared));
 }
 
+// Stores one of the elements that a stretch has before its first whole piece, for a `job` under N, or after its last.
+// The stretch starts `shift` elements into a piece of N, and only its elements from `begin` up to `end` count.
 template <class T>
-FXF_DEVICE void drain_piece(T* global, const T* shared, int begin, int end) {
+FXF_DEVICE void drain_edge(T* global, const T* shared, int shift, int begin, int end, int job) {
   constexpr int N = 16 / sizeof(T);
-  if (begin <= 0 && end >= N) return drain_piece(global, shared);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (i >= begin && i < end) store<1>(global + i, read_patch<1>(shared + i));
-  }
+  const int body = begin + (-(shift + begin) & (N - 1)), tail = end - ((shift + end) & (N - 1));
+  const int i = job < N ? begin + job : tail + job - N;
+  if (i < end && (job < N) == (i < body)) store<1>(global + i, read_patch<1>(shared + i));
 }
 
 // A thread's pack in a stash. The block's threads lie side by side in each piece, so no banks conflict.
