@@ -15,7 +15,8 @@ WRITES = "fx_fuser_writes"  # in the meta of a Triton kernel's launch, which has
 
 
 def is_alias(node: fx.Node) -> bool:
-    return node.op == "call_function" and is_view(node)
+    """Whether a node is a view of another. Autograd also conjugates plain numbers, which makes a view of none."""
+    return node.op == "call_function" and is_view(node) and bool(node.all_input_nodes)
 
 
 def aliases(node: fx.Node) -> list[fx.Node]:
