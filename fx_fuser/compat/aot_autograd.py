@@ -1,12 +1,14 @@
 """What we ask of AOTAutograd beyond its defaults, and what it knows about the graphs that it hands us."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.descriptors import (
     InputMutationAOTOutput,
     SyntheticBaseAOTInput,
@@ -14,6 +16,7 @@ from torch._functorch._aot_autograd.descriptors import (
 )
 from torch._guards import TracingContext
 
+from fx_fuser.compat.patches import patched
 from fx_fuser.compat.tensors import is_autocasting
 from fx_fuser.compat.tracing import is_faked_plain_tensor
 
@@ -28,6 +31,15 @@ def trace_and_compile(
     """
     with config.patch(force_non_lazy_backward_lowering=True, guess_tangent_strides_as_outputs=tangents_like_outputs):
         return aot_autograd(**steps, keep_inference_input_mutations=True)(gm, inputs)
+
+
+def first_call_like_the_rest() -> AbstractContextManager[None]:
+    """Have the wrappers that are made meanwhile run their first call under no dispatch mode.
+
+    torch looks for custom ops that alias with one. Under it an op such as `pinv` loses the lazy conjugates that it
+    makes inside, and gives a wrong answer.
+    """
+    return patched(runtime_wrappers._FirstInvocationContext, "__init__", lambda self: setattr(self, "_is_first", False))
 
 
 def keep_saved_tensors() -> None:

@@ -96,7 +96,10 @@ class _Loader:
     def active(self) -> Iterator[None]:
         token = _loader.set(self)
         try:
-            with shapes_for_absent_gradients(lambda: any(runnable.graph.lean for runnable in self.graphs)):
+            with (
+                shapes_for_absent_gradients(lambda: any(runnable.graph.lean for runnable in self.graphs)),
+                aot_autograd.first_call_like_the_rest(),
+            ):
                 yield
         finally:
             _loader.reset(token)

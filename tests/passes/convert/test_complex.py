@@ -119,3 +119,7 @@ def test_edge_values_are_those_of_eager_on_a_gpu(device):
             for i in (~is_right).any(1).nonzero()[:, 0]
         ]
     assert not wrong, "\n".join(wrong)
+
+
+def test_the_first_call_of_an_op_that_conjugates_inside_is_right(device):
+    assert_like_eager(lambda: (lambda z: torch.linalg.pinv(z) * 2, [(leaf(4, 3, device=device),)] * 2))
