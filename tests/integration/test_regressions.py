@@ -87,3 +87,9 @@ def test_the_result_of_a_reduction_is_an_index_in_every_thread(device):
         return fn, [(torch.randint(0, 5, (200, 40), device=device), torch.randn(5, device=device))]
 
     assert_like_eager(build).assert_fused()
+
+
+def test_an_infinite_weight_gives_a_batch_norm_infinite_gradients():
+    inputs = (tensor("x0", 5, 2, grad=True), tensor("x1", 2, data="special"), tensor("x2", 2), tensor("x3", 5, 2))
+    lines = ("v0 = F.batch_norm(x0, None, None, x1, x2, training=True)",)
+    check(Program(inputs, lines, ("v0",), cotangents=(("v0", "x3"),)), Way())

@@ -107,8 +107,9 @@ def _batch_norm_backward(
     plain, moment = total(grad, axes), total(grad * (x - mean), axes)
     if not training:
         return grad * scale, moment * rstd, plain
-    share = -scale * inverse(count(x, axes), x.dtype)
-    return fma(grad, scale, _line(call, x, mean, moment * rstd * rstd * share, plain * share)), moment * rstd, plain
+    share = -inverse(count(x, axes), x.dtype)
+    # The terms cancel before they are scaled, as in eager, or an infinite weight would make NaN of them.
+    return (grad + _line(call, x, mean, moment * rstd * rstd * share, plain * share)) * scale, moment * rstd, plain
 
 
 @rule(aten.cudnn_batch_norm_backward)
