@@ -99,7 +99,7 @@ class Bounds(TorchDispatchMode):
         if op is torch.ops.aten.pow.Tensor_Scalar and args[1] == 3 and args[0].is_floating_point():
             with self:  # CUDA rounds each product of a cube to the dtype, where a CPU rounds float16 once
                 return args[0] * args[0] * args[0]
-        if op is torch.ops.aten.mul.Tensor and isinstance(args[1], torch.Tensor) and not args[1].dim():
+        if op is torch.ops.aten.mul.Tensor and isinstance(args[1], torch.Tensor) and args[1].numel() == 1:
             dtype = torch.result_type(*args)
             if args[1].dtype != dtype:
                 with self:  # CUDA rounds a single factor to the dtype, where a CPU keeps it wide

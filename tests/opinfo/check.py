@@ -12,9 +12,9 @@ from fx_fuser.passes.graph.library import is_library_call
 from fx_fuser.report.describe import computes
 from tests.opinfo import judge
 from tests.opinfo.exclusions import NOT_COMPARED, NOT_RUN
+from tests.opinfo.oracle import settled
 from tests.opinfo.outcome import Outcome
 from tests.opinfo.samples import ENTRIES, draw, summary
-from tests.opinfo.ties import earlier_first
 from tests.support.watching import Watch, tensors
 
 
@@ -27,7 +27,7 @@ def check(name, settings):
     for sample in draw(entry, device, settings):
         before = _generator_state(device)
         try:
-            with earlier_first(entry):
+            with settled(entry):
                 values = _run(_caller(entry), [sample])[0]
         except Exception:
             outcome.refused_by_eager += 1
