@@ -53,7 +53,10 @@ class Loads:
     def fetch(self, roots: Iterable[Scalar], tile: Tile, walks: Sequence[Walk], patched: bool = True) -> list[Run]:
         """Load what `roots` read at the thread's positions along `walks`, each as far out as it can be; return that."""
         rounds = load_rounds(roots, tile, self.stashed)
-        rounds = [[run for run in runs if patched or run not in self._values.patched] for runs in rounds]
+        if not patched:  # one that several unrolled copies share is used outside their loop, so cannot wait for it
+            copies = {walk.cursor.slot for walk in walks if walk.tiling.unroll > 1}
+            later = {run for run in self._values.patched if copies <= run.needs}
+            rounds = [[run for run in runs if run not in later] for runs in rounds]
         for runs in rounds:
             groups: dict[tuple[int, Layout], list[Run]] = defaultdict(list)
             for run in runs:

@@ -1,0 +1,16 @@
+"""Where in a thread's loops its loads are placed."""
+
+from fx_fuser.codegen.lower import lower
+from fx_fuser.ir.facts import Facts
+from fx_fuser.schedule.schedule import Residence, Schedule, Tiling
+from tests.support.parts import add, axes, buffer, load, part, store
+
+
+def test_a_run_that_unrolled_copies_share_is_read_from_its_patch_before_their_loop():
+    i, j = axes(i=8, j=64)
+    element = load("in0", 64 * i + j)
+    doubling = part([i, j], store("out0", 64 * i + j, add(element, element)))
+    tilings = Tiling((i.atom,)), Tiling((j.atom,), threads=64), Tiling((), unroll=3)
+    schedule = Schedule("by hand", tilings, residences=((buffer("in0"), Residence.PATCH),))
+    text = lower(doubling, schedule, Facts()).text
+    assert text.count("read_patch") == 1 and text.index("sync_block") < text.index("read_patch") < text.index("< 3;")
