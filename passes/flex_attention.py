@@ -24,8 +24,8 @@ from fx_fuser.passes.graph.aliases import is_unpacking
 from fx_fuser.passes.graph.bodies import FLEX_ATTENTION, RUNS_AS, attach, bodies_of, higher_order_name
 from fx_fuser.passes.graph.editing import traced
 from fx_fuser.passes.graph.symints import SizeSpeller
-from fx_fuser.runtime.arguments import with_strides
 from fx_fuser.runtime.checks import checked_result
+from fx_fuser.runtime.layouts import with_strides
 
 aten = torch.ops.aten
 _log = logging.getLogger("fx_fuser")

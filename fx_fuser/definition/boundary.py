@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from fx_fuser.ir.dtypes import dtype_name
-from fx_fuser.runtime.arguments import ArgumentError, is_lazy, resolved
+from fx_fuser.runtime.arguments import ArgumentError
+from fx_fuser.runtime.layouts import is_lazy, resolved
 
 Entry = Callable[[int, Any], Sequence[Any]]  # from a position and the caller's argument, what stands in for it
 Exit = Callable[[torch.Tensor, Sequence[Any]], torch.Tensor]  # from a result and the arguments, what the caller gets

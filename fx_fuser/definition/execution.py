@@ -14,8 +14,9 @@ from fx_fuser.ir import index as ix
 from fx_fuser.ir.tensor.evaluator import evaluate
 from fx_fuser.ir.tensor.nodes import Fusion
 from fx_fuser.options import Options, is_emulating
-from fx_fuser.runtime.arguments import ArgumentError, argument_count, is_lazy, resolved
+from fx_fuser.runtime.arguments import ArgumentError, argument_count
 from fx_fuser.runtime.disjoint import overlap_check
+from fx_fuser.runtime.layouts import is_lazy, resolved
 from fx_fuser.schedule.together import Chooser
 from fx_fuser.toolchain import declines_rocm
 

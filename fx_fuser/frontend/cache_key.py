@@ -25,8 +25,8 @@ from fx_fuser.compat.tensors import is_strided_memory, view_base
 from fx_fuser.options import Settings
 from fx_fuser.passes.graph.foreign import is_built_in
 from fx_fuser.passes.pipeline import Context
-from fx_fuser.runtime.arguments import is_lazy
 from fx_fuser.runtime.devices import device_of
+from fx_fuser.runtime.layouts import is_lazy
 from fx_fuser.toolchain import cache as disk
 
 _SPELLED_BY_REPR = (

@@ -22,8 +22,8 @@ from fx_fuser.frontend.streams import on_streams, uses_streams
 from fx_fuser.frontend.tracing import Traced, trace
 from fx_fuser.options import Settings
 from fx_fuser.passes import pipeline
-from fx_fuser.runtime.arguments import is_lazy
 from fx_fuser.runtime.checks import Unserved
+from fx_fuser.runtime.layouts import is_lazy
 from fx_fuser.target import VECTOR_BYTES
 from fx_fuser.toolchain import declines_rocm
 

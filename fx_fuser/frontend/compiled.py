@@ -25,8 +25,8 @@ from fx_fuser.passes.joint.random import MUST_BE_ALIGNED
 from fx_fuser.passes.joint.unused_outputs import likely_unused, take_as_zero
 from fx_fuser.passes.pipeline import Context, Role
 from fx_fuser.runtime.absent_gradients import Gradient
-from fx_fuser.runtime.arguments import is_lazy
 from fx_fuser.runtime.checks import CheckedBackward, TracedBackward, TracedInput, WrittenInputs
+from fx_fuser.runtime.layouts import is_lazy
 
 _log = logging.getLogger(__name__)
 

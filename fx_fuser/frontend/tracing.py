@@ -33,7 +33,7 @@ from fx_fuser.passes.joint.recompute import split_joint_graph
 from fx_fuser.passes.pipeline import Context, Role
 from fx_fuser.runtime import cuda_graphs
 from fx_fuser.runtime.absent_gradients import by_absence
-from fx_fuser.runtime.arguments import may_overlap
+from fx_fuser.runtime.layouts import may_overlap
 
 _log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from fx_fuser import toolchain
 from fx_fuser.compat.internals import reinterpret_tensor
 from fx_fuser.errors import FuserError
 from fx_fuser.runtime import executable as ex
-from fx_fuser.runtime.arguments import is_lazy
 from fx_fuser.runtime.devices import Device, Launcher, Runner
 from fx_fuser.runtime.executable import Executable
 from fx_fuser.runtime.guards import define, guard_lines, tuple_text
+from fx_fuser.runtime.layouts import is_lazy
 from fx_fuser.target import LINE_BYTES
 
 _POOLED_BYTES = 2 << 20

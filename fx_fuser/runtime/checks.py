@@ -22,8 +22,9 @@ from fx_fuser.compat.tensors import (
 )
 from fx_fuser.errors import FuserError
 from fx_fuser.ir.dtypes import dtype_name
-from fx_fuser.runtime.arguments import ArgumentError, is_lazy, may_overlap, resolved
+from fx_fuser.runtime.arguments import ArgumentError
 from fx_fuser.runtime.disjoint import overlap_check
+from fx_fuser.runtime.layouts import is_lazy, may_overlap, resolved
 
 Boxed = Callable[[list[Any]], Any]
 Sizes = tuple[int | None, ...]  # None for one that depends on data

@@ -10,7 +10,7 @@ from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.graph.aliases import written_by
 from fx_fuser.passes.graph.regions import is_plain
 from fx_fuser.passes.graph.symints import SizeSpeller
-from fx_fuser.runtime.arguments import with_strides
+from fx_fuser.runtime.layouts import with_strides
 
 
 def lay_out_inputs(graph: fx.Graph) -> None:

@@ -13,8 +13,8 @@ from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.graph.aliases import is_unpacking, written_by
 from fx_fuser.passes.graph.foreign import called_op, is_foreign
 from fx_fuser.passes.graph.symints import SizeSpeller
-from fx_fuser.runtime.arguments import is_lazy
 from fx_fuser.runtime.checks import checked_result
+from fx_fuser.runtime.layouts import is_lazy
 
 aten = torch.ops.aten
 

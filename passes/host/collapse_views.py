@@ -13,7 +13,7 @@ from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.graph.aliases import base_of, is_alias, is_unpacking
 from fx_fuser.passes.graph.symints import SIZE_OPS, SizeSpeller
 from fx_fuser.passes.replace import ALLOCATED
-from fx_fuser.runtime.arguments import with_strides
+from fx_fuser.runtime.layouts import with_strides
 
 aten = torch.ops.aten
 

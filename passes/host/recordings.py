@@ -29,9 +29,9 @@ from fx_fuser.passes.host.emit import Body, Listing, emit
 from fx_fuser.passes.joint.random import KEPT
 from fx_fuser.passes.partition.collectives import is_wait
 from fx_fuser.runtime import control_flow, random
-from fx_fuser.runtime.arguments import aligned, as_view_of, with_strides
 from fx_fuser.runtime.checks import checked_result
 from fx_fuser.runtime.cuda_graphs import Stretch
+from fx_fuser.runtime.layouts import aligned, as_view_of, with_strides
 from fx_fuser.runtime.pairs import as_complex, as_pairs
 
 aten = torch.ops.aten

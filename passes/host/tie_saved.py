@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fx_fuser.passes.graph.aliases import base_of, is_alias
-from fx_fuser.runtime.arguments import as_view_of
+from fx_fuser.runtime.layouts import as_view_of
 
 aten = torch.ops.aten
 

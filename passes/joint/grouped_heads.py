@@ -20,7 +20,7 @@ from fx_fuser.passes.convert.sizes import expression
 from fx_fuser.passes.graph.editing import insert, set_argument, traced
 from fx_fuser.passes.graph.schemas import named_arguments
 from fx_fuser.passes.graph.symints import SizeSpeller
-from fx_fuser.runtime.arguments import aligned
+from fx_fuser.runtime.layouts import aligned
 from fx_fuser.target import VECTOR_BYTES
 
 aten = torch.ops.aten

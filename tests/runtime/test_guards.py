@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fx_fuser.runtime.arguments import is_lazy
 from fx_fuser.runtime.executable import Guards, SizeGuard, TensorGuard
 from fx_fuser.runtime.guards import admits, define, guard_lines
+from fx_fuser.runtime.layouts import is_lazy
 
 MATRIX = TensorGuard(0, torch.float32, ("rows", "8 * n"), ("8 * n", 1), aligned=True, written=False)
 SIZES = SizeGuard("rows", 0, "size", 0, None), SizeGuard("n", 0, "size", 1, None, factor=8)

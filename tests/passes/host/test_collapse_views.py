@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from fx_fuser.backend import compile_module
 from fx_fuser.options import Options
 from fx_fuser.passes.graph.aliases import is_alias
-from fx_fuser.runtime.arguments import with_strides
+from fx_fuser.runtime.layouts import with_strides
 
 
 def compile_keeping_graphs(fn, **settings):
