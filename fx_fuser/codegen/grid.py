@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from fx_fuser.codegen.indices import IndexPrinter
-from fx_fuser.codegen.statements import Code, For, If
+from fx_fuser.codegen.statements import Call, Code, For, If
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
@@ -32,6 +32,11 @@ class Grid:
     def locate(self) -> None:
         """Give the digits that never change their values, and start the walks that need no others."""
         self._builder.let("int", "thread", Code("thread_index()"))
+        # Two guards give each unrolled copy a predicate of its own, which stays in a register for all the passes.
+        # Most are always true, but nvcc does not learn that from the launch bounds.
+        guarded = [walk.tiling for walk in self._walks if walk.live and walk.thread and isinstance(walk.count, int)]
+        if len(guarded) > 1 and any(tiling.unroll > 1 for tiling in guarded):
+            self._builder.add(Call(Code(f"assume(thread_index() < {self._schedule.launched_threads})")))
         if self._schedule.backwards and self._schedule.has_patches:  # within a patch the order stays
             self._builder.let(self._index.type, "tile", self._index(self._schedule.tiles - 1 - self._block))
             self._take_apart_tile("tile")

@@ -5,13 +5,14 @@ namespace fxf {
 //   batch: [4096] as 4096 blocks
 //   row: [197] as 25 unrolled x 8 threads
 //   col: [49] as 64 threads
-extern "C" __global__ void __launch_bounds__(512) fused_softmax_e3b08f8a5223(
+extern "C" __global__ void __launch_bounds__(512) fused_softmax_a1652525b5bf(
     const bf16* in0, bf16* out0) {
   await_predecessor();
   const int block = block_index();
   auto* patch_0 = shared_memory<bf16>(0);
   auto* patch_1 = shared_memory<bf16>(19328);
   const int thread = thread_index();
+  assume(thread_index() < 512);
   const int row_thread = thread / 64;
   const int col_thread = thread % 64;
   const bool col_live = col_thread < 49;

@@ -21,6 +21,7 @@ using u64 = unsigned long long;
 
 FXF_DEVICE int thread_index() { return threadIdx.x; }
 FXF_DEVICE int block_index() { return blockIdx.x; }
+FXF_DEVICE void assume(bool fact) { __builtin_assume(fact); }
 
 FXF_DEVICE void sync_warp() { __syncwarp(); }
 FXF_DEVICE void sync_block() { __syncthreads(); }

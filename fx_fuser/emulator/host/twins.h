@@ -22,6 +22,9 @@ using u64 = unsigned long long;
 
 inline int thread_index() { return fxf_position.thread; }
 inline int block_index() { return fxf_position.block; }
+inline void assume(bool fact) {
+  if (!fact) fxf_fail_assertion("the compiler was told to assume what is false");
+}
 
 inline void sync_warp(int line = __builtin_LINE()) { fxf_sync_warp(line); }
 inline void sync_block(int line = __builtin_LINE()) { fxf_sync_block(line); }
