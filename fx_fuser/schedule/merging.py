@@ -6,10 +6,11 @@ from dataclasses import replace
 from fx_fuser.ir.loop.matmul import has_matmul, roles_of
 from fx_fuser.ir.loop.nest import Refusal, Scanning, Sorting
 from fx_fuser.ir.loop.part import Part, extent
-from fx_fuser.schedule import answers, fitted, in_fewest_passes, least_microseconds, proposals
+from fx_fuser.schedule import answers, proposals
 from fx_fuser.schedule.cost import bytes_of, floor_microseconds
 from fx_fuser.schedule.problem import Problem
-from fx_fuser.schedule.schedulers import few_rows, reduction
+from fx_fuser.schedule.ranking import least_microseconds
+from fx_fuser.schedule.schedulers import few_rows, fitted, in_fewest_passes, reduction
 
 _SLOWER = Refusal("in one kernel they are estimated to take longer than in two")
 _CLEARLY = 0.9  # of the merged time: a cut also stands in the way of later merges

@@ -202,7 +202,7 @@ def power_of_two_at_most(x: int) -> int:
     return 1 << (max(1, x).bit_length() - 1)
 
 
-def strip_width(vectors: int, widest: int) -> int:
+def team_width(vectors: int, widest: int) -> int:
     """How many threads stand side by side: fewer, down to a cache line's worth, if that leaves fewer idle."""
     across = min(widest, power_of_two_at_least(vectors))
     while across > 8 and -vectors % across > vectors // 8:

@@ -3,10 +3,11 @@
 from dataclasses import fields, replace
 
 from fx_fuser.ir import index as ix
-from fx_fuser.schedule import in_fewest_passes, proposals
+from fx_fuser.schedule import proposals
 from fx_fuser.schedule.cost import Estimator
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Algorithm, Residence, Schedule, Tiling
+from fx_fuser.schedule.schedulers import in_fewest_passes
 from fx_fuser.schedule.schedulers.one_block import in_one_block
 from fx_fuser.schedule.search import can_search, search
 from fx_fuser.schedule.validate import ScheduleError, validate

@@ -11,7 +11,7 @@ from fx_fuser.ir.loop.part import extent
 from fx_fuser.ir.loop.scalars import Load
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.reuse import reused_values
-from fx_fuser.schedule.schedule import Algorithm, Schedule, Tiling, power_of_two_at_least, strip_width
+from fx_fuser.schedule.schedule import Algorithm, Schedule, Tiling, power_of_two_at_least, team_width
 from fx_fuser.target import WARP
 
 _ROOMY_THREADS = 768  # on an SM, which leaves each 80 registers
@@ -143,12 +143,12 @@ def _rows_in_shared_memory(
 
 
 def _columns_in_registers(problem: Problem, reduced: frozenset[Symbol], height: int) -> Iterator[Schedule]:
-    """Schedules for a reduction across memory, as in `softmax(0)`: a block holds a strip of whole columns."""
+    """Schedules for a reduction across memory, as in `softmax(0)`: a block holds a band of whole columns."""
     cols = problem.vectorized(problem.apart_from(reduced))
     max_unroll = max(1, min(8, _MAX_REGISTER_BYTES // (problem.loaded_bytes * cols.vector)))
     schedules = []
     for widest in (WARP, 16, 8):
-        across = strip_width(problem.facts.hint(cols.vectors), widest)
+        across = team_width(problem.facts.hint(cols.vectors), widest)
         down = max(
             power_of_two_at_least(-(-height // max_unroll)), min(_BLOCK // across, power_of_two_at_least(height))
         )

@@ -8,7 +8,7 @@ from fx_fuser.ir.loop.part import address_axes, extent
 from fx_fuser.ir.loop.scalars import TRUE, Checked, Load, Lookup
 from fx_fuser.plan.access import strides_of
 from fx_fuser.schedule.problem import Problem
-from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
+from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, team_width
 from fx_fuser.target import LINE_BYTES
 
 # On an H200, 128 threads are 2-3% faster than 256, provided that a block moves 8 KB: blocks start 1.25 ns apart.
@@ -118,7 +118,7 @@ def _sharing_broadcasts(problem: Problem, elements: int, sizes: list[int]) -> It
     deepest = power_of_two_at_most(min(most, height, in_flight // (problem.loaded_bytes * cols.vector)))
     for unroll in dict.fromkeys((deepest, 2, 8)):
         for threads in sizes:
-            across = strip_width(problem.facts.hint(cols.vectors), threads)
+            across = team_width(problem.facts.hint(cols.vectors), threads)
             down = min(threads // across, power_of_two_at_most(height // unroll))
             batch = Tiling(order[:place], threads=threads // (across * down))
             rows = Tiling((order[place],), threads=down, unroll=unroll)

@@ -12,14 +12,14 @@ from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.plan.access import traffic
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.resources import state_bytes
-from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
+from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, team_width
 from fx_fuser.target import VECTOR_BYTES, WARP
 
 _THREADS_PER_SM = 1024  # leaves each thread 64 registers
 _BYTES_IN_FLIGHT = 64  # for each of those threads
 _LAUNCH_STEPS = 4  # a second launch costs about as much as this many trips to memory
 _LATENCY_BOUND_BYTES = 10 << 20
-_STRIPS = 96  # enough to occupy the SMs
+_BANDS = 96  # enough to occupy the SMs
 _STATE_REGISTERS = 48  # of a thread, for the states of merged reductions
 _COLUMN_REGISTERS = 28  # of a thread, for its columns' states and invariants
 _SHORT_RUN_BYTES = 64
@@ -112,19 +112,19 @@ def _down_columns(
     cols = _within_registers(problem, reduced, problem.vectorized(problem.apart_from(reduced)))
     width, height = problem.size(cols.axes, capacity * cols.vector), problem.size(reduced, capacity)
     # A large problem is split among blocks that read long runs. A small one is bound by latency, not bandwidth:
-    # narrow strips put it on more SMs, with no second launch.
+    # narrow bands put it on more SMs, with no second launch.
     small = width * height * problem.loaded_bytes <= _LATENCY_BOUND_BYTES
     if small:
         narrowest = max(1, 4 // problem.major[0].dtype.itemsize)
-        cols = replace(cols, vector=min(cols.vector, max(narrowest, power_of_two_at_most(width // (8 * _STRIPS)))))
+        cols = replace(cols, vector=min(cols.vector, max(narrowest, power_of_two_at_most(width // (8 * _BANDS)))))
     width = max(1, width // cols.vector)
     unroll = _unroll(problem, cols, in_flight * (1 + small), most=16 if problem.loaded_bytes * cols.vector < 4 else 8)
-    across, threads = (strip_width(width, 8), max(threads, 512)) if small else (strip_width(width, WARP), threads)
+    across, threads = (team_width(width, 8), max(threads, 512)) if small else (team_width(width, WARP), threads)
     down = min(threads // across, power_of_two_at_most(capacity // width), power_of_two_at_least(height))
     across = max(across, min(128 // down, power_of_two_at_least(width)), WARP // down)
-    strips = -(-width // across)
+    bands = -(-width // across)
     rows = Tiling(problem.among(reduced), threads=down, unroll=unroll)
-    return _spread(problem, rows, height, capacity // (strips * across * down)), replace(cols, threads=across)
+    return _spread(problem, rows, height, capacity // (bands * across * down)), replace(cols, threads=across)
 
 
 def _within_registers(problem: Problem, reduced: frozenset[Symbol], cols: Tiling) -> Tiling:

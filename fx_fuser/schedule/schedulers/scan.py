@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fx_fuser.ir.loop.nest import Scanning
 from fx_fuser.schedule.problem import Problem
-from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, strip_width
+from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, team_width
 from fx_fuser.target import WARP
 
 _BLOCK = 256
@@ -23,7 +23,7 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     if axis is problem.order[-1]:
         along = problem.vectorized([axis])
         vectors = max(1, problem.size([axis], 1 << 12) // along.vector)
-        team = min(1024, strip_width(vectors, max(WARP, idle)))
+        team = min(1024, team_width(vectors, max(WARP, idle)))
         along = replace(along, threads=team, unroll=min(4, -(-vectors // team)), blocks=1, steps=None)
         yield Schedule("scan", (Tiling(kept, threads=max(1, _BLOCK // team)), along))
     else:
