@@ -1,6 +1,6 @@
 """The table and the chart of docs/performance.md, from yardstick.py's results.
 
-python chart.py static.json dynamic.json ../docs/images/kernels.svg
+python chart.py results.json ../docs/images/kernels.svg
 """
 
 import json
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-SERIES = {"inductor": "#9aa0a6", "inductor-tuned": "#e8a33d", "fx_fuser": "#1a66d2"}
+SERIES = {"inductor": "#9aa0a6", "fx_fuser": "#1a66d2"}
 LEFT, TOP, ROW, FULL = 200, 50, 17, 500  # pixels; FULL is the floor's speed
 
 
@@ -16,14 +16,12 @@ def share(row, backend):
     return row["floor_us"] / row[backend]["us"]
 
 
-def table(static, dynamic):
-    yield "| Workload | Floor | Inductor | Tuned | fx_fuser | Launches | Gain | Dynamic: Inductor | fx_fuser |"
-    yield "|---|--:|--:|--:|--:|--:|--:|--:|--:|"
-    for name, row in static.items():
-        times = [row["floor_us"], *(row[backend]["us"] for backend in SERIES)]
-        ours = [row["fx_fuser"]["kernels"], f"{row['inductor']['us'] / row['fx_fuser']['us']:.2f}"]
-        varying = [f"{dynamic[name][backend]['us']:.0f}" for backend in ("inductor", "fx_fuser")]
-        yield "| " + " | ".join(map(str, [name, *(f"{time:.0f}" for time in times), *ours, *varying])) + " |"
+def table(rows):
+    yield "| Workload | Floor | Inductor | fx_fuser | Gain |"
+    yield "|---|--:|--:|--:|--:|"
+    for name, row in rows.items():
+        floor, theirs, ours = row["floor_us"], row["inductor"]["us"], row["fx_fuser"]["us"]
+        yield f"| {name} | {floor:.0f} | {theirs:.0f} | {ours:.0f} | {theirs / ours:.2f} |"
 
 
 def chart(rows, device):
@@ -49,6 +47,6 @@ def chart(rows, device):
 
 
 if __name__ == "__main__":
-    static, dynamic = (json.loads(Path(path).read_text()) for path in sys.argv[1:3])
-    print("\n".join(table(static["rows"], dynamic["rows"])))
-    Path(sys.argv[3]).write_text("\n".join(chart(static["rows"], static["device"])) + "\n")
+    results = json.loads(Path(sys.argv[1]).read_text())
+    print("\n".join(table(results["rows"])))
+    Path(sys.argv[2]).write_text("\n".join(chart(results["rows"], results["device"])) + "\n")

@@ -18,7 +18,7 @@ class Rates:
     """The constants of schedule/cost.py, for an H200. Times are in microseconds.
 
     The first group is measured or reasoned singly. The second is fitted together, to the times that
-    benchmarks/sweep.py prints: docs/performance.md says how closely.
+    benchmarks/sweep.py prints beside the estimates.
     """
 
     dram_bytes: float = 4.4e6  # in a microsecond: between a large copy's 4.28e6 and a read's 4.62e6
