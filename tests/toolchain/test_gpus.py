@@ -11,6 +11,7 @@ from fx_fuser import toolchain
 from fx_fuser.compile import segment
 from fx_fuser.target import Target
 from fx_fuser.toolchain import gpus
+from fx_fuser.toolchain.compiler import arch_name
 from tests.support.compiling import program_of
 from tests.support.defining import run
 from tests.test_golden import CASES
@@ -34,7 +35,7 @@ def test_a_kernel_of_every_kind_fits_the_gpu_and_compiles_for_it(gpu):
     assert max(kernel.shared_bytes for kernel in kernels) <= target.shared_bytes
     assert max(kernel.cluster for kernel in kernels) <= target.max_cluster
     report = toolchain.compile_only(list(kernels), target)
-    assert all(f"'{kernel.name}' for 'sm_{target.arch}'" in report for kernel in kernels)
+    assert all(f"'{kernel.name}' for 'sm_{arch_name(target.arch)}'" in report for kernel in kernels)
 
 
 def test_there_are_no_clusters_before_sm_90():

@@ -37,7 +37,7 @@ def test_a_cheap_value_is_made_again_and_not_stored():
         wide = x.float()
         return (wide.sin().to(x.dtype) @ w) * wide
 
-    assert outline(fn, tensor(4096, 4096), tensor(4096, 4096)) == [["_to_copy"], "mm", ["mul"]]
+    assert outline(fn, tensor(4096, 4096), tensor(4096, 4096)) == [["_to_copy"], ["mul"]]  # the mm leads the second
 
 
 def test_a_bias_gradient_rides_with_the_kernel_that_makes_its_operand():
@@ -80,8 +80,15 @@ def test_a_chunked_loss_frees_each_chunks_logits():
     def fn(hidden, weight):
         return sum((chunk @ weight).float().logsumexp(-1).sum() for chunk in hidden.chunk(3))
 
-    steps = outline(fn, tensor(3 * 4096, 512), tensor(512, 32000))
-    assert [step == "mm" for step in steps] == [True, False] * 3
+    def arguments(dtype):
+        return tensor(3 * 4096, 512, dtype=dtype), tensor(512, 32000, dtype=dtype)
+
+    assert [step == "mm" for step in outline(fn, *arguments(torch.float32))] == [True, False] * 3
+    # A matmul that can be tiled leads the segment of its own chunk, and its result does not leave that segment.
+    segments = [step for step in steps_of(fn, *arguments(torch.bfloat16))[1] if isinstance(step, Segment)]
+    matmuls = [[node for node in segment.nodes if node.target is torch.ops.aten.mm.default] for segment in segments]
+    assert [len(own) for own in matmuls] == [1, 1, 1]
+    assert not any(own[0] in segment.outputs for own, segment in zip(matmuls, segments, strict=True))
 
 
 def test_a_long_sum_of_products_does_not_hold_every_term():
