@@ -144,7 +144,12 @@ class Patches:
             w.first(0 if whole else w.step) * w.tiling.vector for w, whole in zip(walks, self._whole, strict=True)
         ]
         positions = [start + offset for start, offset in zip(corner, at, strict=True)]
-        room = [w.tiling.extent - 1 - x for w, start, x in zip(walks, corner, positions, strict=True) if start]
+        # A patch at the part's corner still overhangs it where a side is longer than a symbolic extent.
+        room = [
+            walk.tiling.extent - 1 - position
+            for walk, start, side, position in zip(walks, corner, patch.sides, positions, strict=True)
+            if start or not ix.at_most(side, walk.tiling.extent)
+        ]
         loop = For(self._index.type, "turn", Code("0"), Code(f"turn < {turns}"), unrolled=turns <= _UNROLLED_TURNS)
         with self._builder.inside(loop, [turn, thread]), self._where([count - 1 - number, *room]):
             yield self._stretch(patch, at, positions), job
