@@ -13,6 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from tests.support.writing import add_into, negate
+
 _ULPS = 4  # the error of a library function, or of one step of a compound op
 
 # These round once, or not at all, and are monotonic in each argument on either side of zero.
@@ -33,6 +35,7 @@ _COMPOUND |= {"native_layer_norm", "native_group_norm", "native_batch_norm", "si
 _COMPOUND |= {"native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward"}
 _COMPOUND |= {"sigmoid_backward", "tanh_backward", "nll_loss_forward", "nll_loss_backward"}
 _FILLS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_empty_strided"}
+_CUSTOM = {"negate": negate, "add_into": add_into}  # followed step by step, since they write to an argument
 
 
 def _var_mean(x, dim=None, *, correction=None, keepdim=False):
@@ -94,6 +97,9 @@ class Bounds(TorchDispatchMode):
             with self:
                 if (results := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return results
+        if name in _CUSTOM:
+            with self:
+                return _CUSTOM[name]._init_fn(*args, **kwargs)
         if op.is_view or name in _FILLS or name in ("_unsafe_view", "squeeze", "unsqueeze"):
             return op(*args, **kwargs)
         if op is torch.ops.aten.pow.Tensor_Scalar and args[1] == 3 and args[0].is_floating_point():

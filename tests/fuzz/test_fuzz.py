@@ -67,6 +67,12 @@ def test_bounds_hold_eager_and_little_else(line, error):
         compare.compare_values(replace(eager, results=[eager.results[0] * (1 + error)]), allowed)
 
 
+@pytest.mark.parametrize("line", ["v1 = negate(v0)", "add_into(v0, x0)"])
+def test_bounds_follow_what_a_custom_op_writes(line):
+    program = Program((Input("x0", ((8,),)),), ("v0 = x0.sigmoid()", line), ("v0",))
+    compare.compare_values(Outcome.of(program.function(), program.arguments(0)), compare.intervals(program, 0))
+
+
 def test_layouts_include_strides_and_aliasing():
     x = torch.zeros(3, 4)
     for wrong, right in ((x.clone(), x), (x[1], x[2]), (x.T.contiguous().T, x.clone())):
