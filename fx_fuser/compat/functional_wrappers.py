@@ -39,6 +39,7 @@ def wrapped_call(node: fx.Node) -> WrappedCall | None:
     kwargs: dict[str, Any] = dict(node.kwargs)
     if node.target is triton_kernel_wrapper_functional:
         names, given = kwargs.pop("tensors_to_clone"), kwargs["kwargs"]
+        kwargs.pop("tensor_bases", None)  # later releases clone a view through its base
         kwargs["kwargs"] = {name: Written(name) if name in names else x for name, x in given.items()}
         return WrappedCall(TRITON_LAUNCH, kwargs, {name: given[name] for name in names}, 0)
     op = node.args[0] if node.target in WRAPPERS else None

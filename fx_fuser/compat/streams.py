@@ -51,11 +51,12 @@ def _event_and_stream(event_number: int, stream_number: int) -> tuple[Any, torch
 @contextmanager
 def numbers_kept() -> Iterator[None]:
     """Put the table back afterwards. Compiling or calling another function empties it."""
-    references = dict(table.index_to_external_object_weakref)
-    alive = list(table.keep_alive)
+    references = table.index_to_external_object_weakref  # a dict by number, and in later releases a list
+    refill = references.update if isinstance(references, dict) else references.extend
+    before, alive = references.copy(), list(table.keep_alive)
     try:
         yield
     finally:
-        table.index_to_external_object_weakref.clear()
-        table.index_to_external_object_weakref.update(references)
+        references.clear()
+        refill(before)
         table.keep_alive[:] = alive

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from fx_fuser.compat import tracing
 from fx_fuser.frontend import cache_key
@@ -34,7 +35,11 @@ def ignore_guards_on_floats(monkeypatch):
     [
         (forget_the_default_dtype, histories.with_ones),
         (trust_custom_ops, histories.custom),
-        (ignore_guards_on_floats, histories.optimizer_step),
+        pytest.param(
+            ignore_guards_on_floats,
+            histories.optimizer_step,
+            marks=pytest.mark.skipif(torch.__version__ >= "2.15", reason="Dynamo writes such a float into its graph"),
+        ),
     ],
 )
 def test_a_hole_in_the_key_is_found(plant, program, monkeypatch):
