@@ -75,12 +75,17 @@ class Patches:
             self._builder.add(Barrier("block", "the next step overwrites the patches"))
 
     def _holds_its_runs(self, patch: Patch) -> bool:
-        """Whether each run lies within a stretch. Overlapping windows can have runs that go from one to the next."""
+        """Whether each run lies within a stretch, and moves with every loop.
+
+        Overlapping windows can have runs that go from one stretch to the next. A run that a loop does not move is read
+        before that loop, in which the patch is filled.
+        """
         tile = self._frame.tile
         runs = {tile.place[access][0] for access in patch.accesses}
         inside = {None, *(tile.cursors[place].element for place, _ in patch.along)}
         members = sum(run in runs for run, _ in tile.place.values())
-        return members == len(patch.accesses) and all(run.along in inside for run in runs)
+        loops = {walk.cursor.slot for walk in self._walks if walk.tiling.loops}
+        return members == len(patch.accesses) and all(run.along in inside and loops <= run.needs for run in runs)
 
     def _place(self, patch: Patch, access: Access, array: str) -> InPatch:
         """Where the access's run lies, in terms of the thread's digits, so that unrolled copies differ by constants."""

@@ -26,3 +26,11 @@ def test_a_patch_that_spans_a_symbolic_extent_copies_only_the_rows_that_exist():
     tilings = Tiling((i.atom,), threads=8, blocks=1), Tiling((j.atom,), threads=16, vector=4)
     schedule = Schedule("by hand", tilings, residences=((buffer("in0"), Residence.PATCH),))
     assert re.search(r"if \(.*size0.*\)\W*fill_piece", lower(copy, schedule, Facts({rows: 3})).text)
+
+
+def test_a_run_that_is_read_before_a_loop_has_no_patch_in_it():
+    (i,) = axes(i=64)
+    copy = part([i], store("out0", i, load("in0", i)))
+    tilings = Tiling((), blocks=1, steps=None), Tiling((i.atom,), threads=64)
+    schedule = Schedule("by hand", tilings, residences=((buffer("in0"), Residence.PATCH),))
+    assert "patch" not in lower(copy, schedule, Facts()).text
