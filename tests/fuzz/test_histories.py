@@ -38,7 +38,9 @@ def ignore_guards_on_floats(monkeypatch):
         pytest.param(
             ignore_guards_on_floats,
             histories.optimizer_step,
-            marks=pytest.mark.skipif(torch.__version__ >= "2.15", reason="Dynamo writes such a float into its graph"),
+            marks=pytest.mark.skipif(
+                not torch.__version__.startswith("2.13"), reason="others put the float in the graph"
+            ),
         ),
     ],
 )
