@@ -15,6 +15,7 @@ from typing import Literal
 
 from torch import fx
 
+from fx_fuser.compat.aot_autograd import ReturnedView
 from fx_fuser.options import Settings
 from fx_fuser.passes.flex_attention import call_flex_kernels
 from fx_fuser.passes.graph.bodies import call_directly
@@ -31,6 +32,7 @@ from fx_fuser.passes.joint.permutations import invert_permutations
 from fx_fuser.passes.joint.random import bypass_dispatcher, split_random_ops
 from fx_fuser.passes.joint.smaller_saves import offer_smaller_saves
 from fx_fuser.passes.partition.mutations import write_in_place
+from fx_fuser.passes.partition.returned_views import take_views_from_inputs
 
 Role = Literal["inference", "forward", "backward", "body"]  # a body is a branch, a loop's or a nested region
 
@@ -43,6 +45,7 @@ class Context:
     role: Role = "inference"
     visible_outputs: int | None = None  # how many results reach the caller, if not all. Autograd saves the others.
     static_inputs: tuple[int, ...] = ()  # under CUDA graphs, the places of the inputs that keep their addresses
+    returned_views: tuple[ReturnedView, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +96,7 @@ JOINT = (Pass(lambda graph, _: offer_smaller_saves(graph)),)
 FUNCTIONAL = (
     Pass(lambda graph, context: call_flex_kernels(graph, _may_approximate(context))),
     Pass(lambda graph, context: write_in_place(graph, context.role)),
+    Pass(lambda graph, context: take_views_from_inputs(graph, context.returned_views)),
 )
 
 # On the graph that runs, in which each segment is one call. First come those that keep it right, then the faster ways.

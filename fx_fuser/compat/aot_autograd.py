@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -14,11 +14,20 @@ from torch._functorch._aot_autograd.descriptors import (
     SyntheticBaseAOTInput,
     ViewBaseAOTInput,
 )
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 
 from fx_fuser.compat.patches import patched
 from fx_fuser.compat.tensors import is_autocasting
 from fx_fuser.compat.tracing import is_faked_plain_tensor
+
+
+class ReturnedView(NamedTuple):
+    """A result that the program took as a view of an input."""
+
+    result: int  # its place among the graph's results
+    input: str  # the placeholder's name
+    new_value: int | None  # the place of the result that the wrapper copies into that input, if there is one
 
 
 def trace_and_compile(
@@ -53,6 +62,20 @@ def count_visible_outputs(gm: fx.GraphModule, role: str) -> int:
     if role == "forward" and (facts := _metadata()):
         return facts.num_forward
     return 0 if role == "backward" else len(_results(gm))
+
+
+def returned_views(gm: fx.GraphModule, role: str) -> tuple[ReturnedView, ...]:
+    """The results that AOTAutograd's wrapper will make again as views of the caller's tensors."""
+    if role == "backward" or not (facts := _metadata()):
+        return ()
+    tokens, copied = len(facts.tokens), facts.mutated_inp_runtime_indices
+    inputs = gm.graph.find_nodes(op="placeholder")[tokens:]
+    new_values = {index: place for place, index in enumerate(copied, tokens)}
+    return tuple(
+        ReturnedView(place, inputs[result.base_idx].name, new_values.get(result.base_idx))
+        for place, result in enumerate(facts.output_info, tokens + len(copied))
+        if result.output_type is OutputType.alias_of_input and not facts.input_info[result.base_idx].mutates_metadata
+    )
 
 
 def is_outermost(traced: fx.Graph) -> bool:

@@ -182,7 +182,8 @@ class _Steps:
     def _compile(self, gm: fx.GraphModule, role: Role) -> aot_cache.SavableGraph:
         replays = self._settings.replays
         visible = aot_autograd.count_visible_outputs(gm, role)
-        context = Context(self._settings, role, visible, self._static_inputs(gm, role) if replays else ())
+        static = self._static_inputs(gm, role) if replays else ()
+        context = Context(self._settings, role, visible, static, aot_autograd.returned_views(gm, role))
         writes = aot_autograd.written_inputs(self._gm, gm) if role == "inference" else None
         counters = move_counters(gm) if role == "inference" and replays else None
         graph, *shown = self._cached_or_compiled(gm, context)

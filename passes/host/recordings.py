@@ -28,6 +28,7 @@ from fx_fuser.passes.graph.library import is_collective
 from fx_fuser.passes.host.emit import Body, Listing, emit
 from fx_fuser.passes.joint.random import KEPT
 from fx_fuser.passes.partition.collectives import is_wait
+from fx_fuser.passes.partition.returned_views import RETURNED
 from fx_fuser.runtime import control_flow, random
 from fx_fuser.runtime.checks import checked_result
 from fx_fuser.runtime.cuda_graphs import Stretch
@@ -69,7 +70,8 @@ def in_pieces(graph: fx.Graph, owner: fx.GraphModule, device_type: str, static_i
         return graph
     reasons = _host_work(graph, owner, device)
     cutter = _Cutter(graph, owner, device, static_inputs)
-    steps = [node for node in graph.nodes if node in reasons or (node.op.startswith("call") and not _is_remade(node))]
+    nodes = (node for node in graph.nodes if RETURNED not in node.meta)  # a recording sees only a copy of their input
+    steps = [node for node in nodes if node in reasons or (node.op.startswith("call") and not _is_remade(node))]
     for on_host, run in groupby(_with_unpacking_first(steps), reasons.__contains__):
         cutter.add(list(run), on_host)
     if causes := [f"{node.name} {why}" for node, why in reasons.items() if not _is_reservation(_maker(node))]:
