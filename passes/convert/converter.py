@@ -130,22 +130,22 @@ class Converter:
 
     def _check_tensors(self, node: fx.Node) -> None:
         require(all("val" in x.meta for x in (node, *node.all_input_nodes)), "it was traced without example values")
-        results = tensors_of(node)
+        results, sources = tensors_of(node), node.all_input_nodes
         require(bool(results), "its result is not a tensor")
         device = results[0].device
         require(device.type == self._device_type, f"its result is on {device.type}, not on {self._device_type}")
-        operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
-        for source in (node, *node.all_input_nodes):
+        operands = [(source, tensor) for source in sources for tensor in tensors_of(source)]
+        for source in (node, *sources):
             if source not in self._described:
                 _check_kinds(source)
                 self._described[source] = self._describe(source.meta["val"])
-        for source in node.all_input_nodes:  # a view that fuses is copied into each segment, and negates there
-            if any(tensor.is_neg() for tensor in tensors_of(source)):
+        for source, tensor in operands:  # a view that fuses is copied into each segment, and negates there
+            if tensor.is_neg():
                 require(is_view(source) and not self.refusal(source), "it works on a lazily negated tensor")
         require(all(tensor.device == device for tensor in results), "its results are on several devices")
-        for tensor in operands:
-            is_host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0
-            require(tensor.device == device or is_host_scalar, "it moves data from one device to another")
+        for _, tensor in operands:
+            if tensor.device != device:
+                require(tensor.device.type == "cpu" and tensor.dim() == 0, "it moves data from one device to another")
 
 
 def _check_kinds(node: fx.Node) -> None:

@@ -10,6 +10,7 @@ import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import fx
@@ -72,6 +73,7 @@ class _Partitioner:
     def __init__(self, graph: fx.Graph, is_fusible: Callable[[fx.Node], bool]) -> None:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.place = {node: number for number, node in enumerate(self.nodes)}
+        self.readers = cache(readers)  # the graph does not change meanwhile
         self.fusible = {node for node in self.nodes if node.op == "call_function" and is_fusible(node)}
         self.available: set[fx.Node] = set()  # in memory
         effects = (node for node in self.nodes if node not in self.fusible or node.target is COPY)
@@ -82,10 +84,10 @@ class _Partitioner:
         self.waits_for: dict[fx.Node, list[fx.Node]] = {}  # a write, and the readers of what it overwrites
         for node in self.nodes:
             for target in written_by(node):
-                earlier = [reader for reader in readers(target) if self.place[reader] < self.place[node]]
+                earlier = [reader for reader in self.readers(target) if self.place[reader] < self.place[node]]
                 self.waits_for.setdefault(node, []).extend(earlier)
                 on_aten = (alias for alias in aliases(target) if is_alias(alias) and alias not in self.fusible)
-                if any(not self.fusible.isdisjoint(readers(alias)) for alias in on_aten):
+                if any(not self.fusible.isdisjoint(self.readers(alias)) for alias in on_aten):
                     self.fusible.discard(node)  # a kernel would get the tensor twice, and not know it
         self.volatile = {reader for earlier in self.waits_for.values() for reader in earlier}
         self.volatile.update(target for node in self.waits_for for target in written_by(node))
@@ -131,7 +133,7 @@ class _Partitioner:
     def _make_available(self, node: fx.Node) -> None:
         self.available.add(node)
         if node.op == "call_function":
-            last_use = max((self.place[reader] for reader in readers(node)), default=0)
+            last_use = max((self.place[reader] for reader in self.readers(node)), default=0)
             heapq.heappush(self.alive, (last_use, self.place[node]))
 
     def _relief(self, caller: fx.Node) -> list[fx.Node]:
@@ -142,7 +144,7 @@ class _Partitioner:
         now = self.place[caller]
 
         def pending(node: fx.Node) -> list[fx.Node]:
-            waiting = (reader for reader in readers(node) if reader in self.fusible and reader not in self.computed)
+            waiting = (x for x in self.readers(node) if x in self.fusible and x not in self.computed)
             return [reader for reader in waiting if self.place[reader] < now]
 
         while self.alive and self.alive[0][0] < now:
@@ -152,7 +154,7 @@ class _Partitioner:
         if held <= _SMALL_BYTES:
             return []
         work = (node for node in postorder(self.overdue, pending) if node not in self.available)
-        results = [node for node in work if node.target is COPY or any(self.place[r] >= now for r in readers(node))]
+        results = [x for x in work if x.target is COPY or any(self.place[r] >= now for r in self.readers(x))]
         return results if held >= _RELIEF * sum(map(_bytes, results)) else []
 
     def _is_size_arithmetic(self, node: fx.Node) -> bool:
@@ -165,15 +167,14 @@ class _Partitioner:
         """Whether a fusible node has to reach memory."""
         if node not in self.fusible or is_alias(node):
             return False
-        outside = (user not in self.fusible for alias in aliases(node) for user in alias.users)
-        return node.target is COPY or any(outside)
+        return node.target is COPY or not all(self.fusible.issuperset(alias.users) for alias in aliases(node))
 
     def _is_movable_cast(self, node: fx.Node) -> bool:
         """Whether a cast can be made at the graph's start, or at its end, for next to no more memory."""
         if node.target is not aten._to_copy.default or not self._is_result(node) or _bytes(node) > _SMALL_BYTES:
             return False
         source = base_of(node.all_input_nodes[0])
-        is_returned = [reader.op == "output" for reader in readers(node)]
+        is_returned = [reader.op == "output" for reader in self.readers(node)]
         if source.op == "placeholder":
             return any(is_returned) or _bytes(node) <= _TINY_BYTES
         return all(is_returned) and source not in self.fusible and _bytes(source) <= _bytes(node)
@@ -242,7 +243,7 @@ class _Partitioner:
         for node in nodes:
             if is_alias(node) or not isinstance(node.meta["val"], torch.Tensor):
                 continue
-            later = [reader for reader in readers(node) if reader not in self.computed and reader not in self.available]
+            later = [x for x in self.readers(node) if x not in self.computed and x not in self.available]
             if node in wanted or node.target is COPY or (later and not self._is_better_redone(node, later)):
                 outputs.append(node)
                 self._make_available(node)

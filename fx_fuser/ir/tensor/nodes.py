@@ -6,7 +6,7 @@ Build them with `fx_fuser.ir.tensor.build`, which checks types and shapes. Equal
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 import torch
@@ -18,6 +18,7 @@ from fx_fuser.ir.reducers import Order, Reducer
 from fx_fuser.ir.traversal import postorder
 
 
+@lru_cache(maxsize=1 << 12)
 def axes_of(shape: Shape) -> tuple[Symbol, ...]:
     """The symbols in which a node of this shape writes its index maps: d0 < 3 and d1 < 4 for the shape [3, 4]."""
     return tuple(axis_symbol(f"d{axis}", extent) for axis, extent in enumerate(shape))
