@@ -129,8 +129,9 @@ class Converter:
         return None
 
     def _check_tensors(self, node: fx.Node) -> None:
-        require(all("val" in x.meta for x in (node, *node.all_input_nodes)), "it was traced without example values")
-        results, sources = tensors_of(node), node.all_input_nodes
+        sources = node.all_input_nodes
+        require(all("val" in x.meta for x in (node, *sources)), "it was traced without example values")
+        results = tensors_of(node)
         require(bool(results), "its result is not a tensor")
         device = results[0].device
         require(device.type == self._device_type, f"its result is on {device.type}, not on {self._device_type}")

@@ -21,8 +21,6 @@ def is_alias(node: fx.Node) -> bool:
 
 def aliases(node: fx.Node) -> list[fx.Node]:
     """The node and its views."""
-    if not any(map(is_alias, node.users)):
-        return [node]
     return postorder([node], lambda base: [user for user in base.users if is_alias(user) and user.args[0] is base])
 
 

@@ -25,7 +25,7 @@ def take_views_from_inputs(graph: fx.Graph, views: Sequence[ReturnedView]) -> No
     output = graph.output_node()
     results: list[fx.Node] = list(output.args[0])  # type: ignore[arg-type]
     inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
-    replaced: list[fx.Node] = []
+    replaced: set[fx.Node] = set()
     for view in views:
         tensor = inputs[view.input]
         versions = _versions(tensor, [] if view.new_value is None else [results[view.new_value]])
@@ -43,7 +43,7 @@ def take_views_from_inputs(graph: fx.Graph, views: Sequence[ReturnedView]) -> No
             if any(step.target is aten.view.dtype for step in chain):  # AOTAutograd drops a `_base`'s dtype
                 tensor = _detached(tensor)
         results[view.result] = tensor
-        replaced += chain
+        replaced.update(chain)
     output.args = (tuple(results),)
     for node in reversed(graph.nodes):
         if not node.users and node in replaced:
