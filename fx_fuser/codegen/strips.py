@@ -213,9 +213,8 @@ class Strips(Grid):
         (batch, group, _, col), index, row = self._walks, self._index, tile_row(self._schedule)
         across = [group.tiling.block_count, col.tiling.block_count]
         counts = ix.ceil_div(self._walks[-2].tiling.extent, self._tiled.feed.rows), ix.product(across)
-        place = self._builder.let(
-            "auto", "place", code("place_tile<{}>({}, {}, {})", index.type, tile, *map(index, counts))
-        )
+        found = code("place_tile<{}, {}>({}, {}, {})", index.type, self._schedule.band, tile, *map(index, counts))
+        place = self._builder.let("auto", "place", found)
         self._builder.bind(*ix.symbols(row), *ix.symbols(batch.block), ix.axis_symbol("tile_column", counts[1]))
         for name, field in ((f"{batch.name}_block", "matrix"), ("tile_row", "row"), ("tile_column", "column")):
             self._builder.let(index.type, name, code("{}.{}", place, field))

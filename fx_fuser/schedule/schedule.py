@@ -137,6 +137,7 @@ class Schedule:
     filler: bool = False  # its blocks are brief, so in a shared launch they go last and fill the gaps
     tensor_cores: bool = False  # a matmul's sums are taken by `mma.sync`: see fragments.py
     feed: Feed | None = None  # for a part with products. The tilings then describe one warp's strip: see panels.py
+    band: int = 8  # with a feed, the rows of tiles that take each column together, and so read its operand once
     prologues: tuple["Schedule", ...] = ()  # one for each part of the prologue
     labels: tuple[str, ...] = ()  # names for the tilings, where the usual ones would mislead
 

@@ -6,7 +6,7 @@ namespace fxf {
 //   group: [] as 1 thread
 //   row: [4000] as 250 blocks x 4 unrolled x 4 threads
 //   col: [5632] as 44 blocks x 2 unrolled x 8 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_1a60941c648d(
+extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_e4ab8ea4c997(
     const __grid_constant__ TensorMap map0, const __grid_constant__ TensorMap map1,
     const __grid_constant__ TensorMap map2, bf16* out0) {
   await_predecessor();
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_1a60941c6
     if (pipeline.start_producing()) {
       #pragma unroll 1
       for (int tile = block; tile < 1408; tile += 132) {
-        const auto place = place_tile<int>(tile, 32, 44);
+        const auto place = place_tile<int, 32>(tile, 32, 44);
         const int tile_row = place.row;
         const int tile_column = place.column;
         #pragma unroll 1
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_1a60941c6
   auto* strip = strips_0 + thread_index() / 32 % 8 * 4224;
   #pragma unroll 1
   for (int tile = block + pipeline.consumer() * 132; tile < 1408; tile += 264) {
-    const auto place = place_tile<int>(tile, 32, 44);
+    const auto place = place_tile<int, 32>(tile, 32, 44);
     const int tile_row = place.row;
     const int tile_column = place.column;
     pipeline.take_turn();

@@ -6,7 +6,7 @@ namespace fxf {
 //   group: [] as 1 thread
 //   row: [16384] as 1024 blocks x 4 unrolled x 4 threads
 //   col: [3072] as 24 blocks x 2 unrolled x 8 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(384, 1) fused_addmm_gelu_6c2fc7838ec2(
+extern "C" __global__ void __launch_bounds__(384, 1) fused_addmm_gelu_a9d4f0ac5abe(
     const __grid_constant__ TensorMap map0, const __grid_constant__ TensorMap map1, const bf16* in0, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) fused_addmm_gelu_6c2fc7838e
     if (pipeline.start_producing()) {
       #pragma unroll 1
       for (int tile = block; tile < 3072; tile += 132) {
-        const auto place = place_tile<int>(tile, 128, 24);
+        const auto place = place_tile<int, 8>(tile, 128, 24);
         const int tile_row = place.row;
         const int tile_column = place.column;
         #pragma unroll 1
@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) fused_addmm_gelu_6c2fc7838e
   auto* strip = strips_0 + thread_index() / 32 % 8 * 2176;
   #pragma unroll 1
   for (int tile = block + pipeline.consumer() * 132; tile < 3072; tile += 264) {
-    const auto place = place_tile<int>(tile, 128, 24);
+    const auto place = place_tile<int, 8>(tile, 128, 24);
     const int tile_row = place.row;
     const int tile_column = place.column;
     const auto bias_0 = load_bias(&in0[tile_column * 128], 3072 - tile_column * 128);

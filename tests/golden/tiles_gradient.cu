@@ -6,7 +6,7 @@ namespace fxf {
 //   group: [] as 1 thread
 //   row: [8192] as 512 blocks x 4 unrolled x 4 threads
 //   col: [4096] as 32 blocks x 2 unrolled x 8 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_gelu_backward_sum_148e2d436ae8(
+extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_gelu_backward_sum_a6593f72a037(
     const __grid_constant__ TensorMap map0, const __grid_constant__ TensorMap map1, const bf16* in0, bf16* out0,
     float* out1) {
   await_predecessor();
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_gelu_backward_sum_
     if (pipeline.start_producing()) {
       #pragma unroll 1
       for (int tile = block; tile < 2048; tile += 132) {
-        const auto place = place_tile<int>(tile, 64, 32);
+        const auto place = place_tile<int, 8>(tile, 64, 32);
         const int tile_row = place.row;
         const int tile_column = place.column;
         #pragma unroll 1
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_gelu_backward_sum_
   auto* strip = strips_0 + thread_index() / 32 % 8 * 2176;
   #pragma unroll 1
   for (int tile = block + pipeline.consumer() * 132; tile < 2048; tile += 264) {
-    const auto place = place_tile<int>(tile, 64, 32);
+    const auto place = place_tile<int, 8>(tile, 64, 32);
     const int tile_row = place.row;
     const int tile_column = place.column;
     Pack<bf16, 8> next_0[4][2];

@@ -6,7 +6,7 @@ namespace fxf {
 //   group: [] as 1 thread
 //   row: [49] as 4 blocks x 8 unrolled x 2 threads
 //   col: [49] as 4 unrolled x 16 threads
-extern "C" __global__ void __launch_bounds__(128) fused_bmm_add_softmax_7aaf6973c2ba(
+extern "C" __global__ void __launch_bounds__(128) fused_bmm_add_softmax_fd333316f0a8(
     const bf16* in0, const bf16* in1, const bf16* in2, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(128) fused_bmm_add_softmax_7aaf6973
   const int row_thread = thread / 16;
   const int col_thread = thread % 16;
   auto* strip = strips_0 + thread_index() / 32 % 4 * 1152;
-  const auto place = place_tile<int>(block, 1, 1);
+  const auto place = place_tile<int, 8>(block, 1, 1);
   const int batch_block = place.matrix;
   Sums<bf16, 1, 1, K_MAJOR, K_MAJOR> sums_0;
   copy_panel<8, int>(panels_0 + 0, &in0[batch_block * 1568], 32, 49, 32);

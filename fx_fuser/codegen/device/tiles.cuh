@@ -94,16 +94,16 @@ FXF_DEVICE Rounded<T, SLABS> rounded(const Sums<T, SLABS, PANELS, LEFT, RIGHT>& 
 // Which of its warpgroup's strips a warp has.
 FXF_DEVICE int warp_in_group() { return thread_index() >> 5 & 3; }
 
-// A tile's place. Tiles run down a band of 8 rows of tiles and then across, so that blocks share their operands in L2.
+// A tile's place. Tiles run down BAND rows of tiles and then across, so that blocks share their operands in L2.
 template <class Index>
 struct TilePlace {
   Index matrix, row, column;
 };
 
-template <class Index>
+template <class Index, u32 BAND>
 FXF_DEVICE TilePlace<Index> place_tile(u32 tile, u32 rows, u32 columns) {
-  const u32 within = tile % (rows * columns), band = within / (8 * columns) * 8, place = within - band * columns;
-  const u32 height = rows - band < 8 ? rows - band : 8;
+  const u32 within = tile % (rows * columns), band = within / (BAND * columns) * BAND, place = within - band * columns;
+  const u32 height = rows - band < BAND ? rows - band : BAND;
   const TilePlace<Index> found = {Index(tile / (rows * columns)), Index(band + place % height), Index(place / height)};
   if (found.matrix < 0 || found.row < 0 || found.column < 0) __builtin_unreachable();  // spares divisions their signs
   return found;

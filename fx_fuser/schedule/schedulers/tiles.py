@@ -17,7 +17,7 @@ from fx_fuser.ir.loop.scalars import Buffer, Load
 from fx_fuser.schedule.matmul_times import instructions, tiled_microseconds
 from fx_fuser.schedule.panels import VECTOR, Tiled, result_loads, tiled_under
 from fx_fuser.schedule.problem import Problem
-from fx_fuser.schedule.schedule import STRIP_ROWS, Algorithm, Feed, Residence, Schedule, Tiling
+from fx_fuser.schedule.schedule import STRIP_ROWS, Algorithm, Feed, Residence, Schedule, Tiling, power_of_two_at_most
 from fx_fuser.schedule.validate import ScheduleError, validate
 from fx_fuser.target import HOPPER, PANEL, WARP
 
@@ -28,6 +28,7 @@ _MOST_STAGES = 6
 _REGISTERS = 176  # for a strip's operands and the slab that waits, of a consumer's 232
 _BESIDE_SUMS = 64  # registers, while a tile of one multiplication is summed
 _MOST_UNROLLED = 5120  # instructions in a strip's code, which has no loop. Several times that takes minutes to build.
+_TALLEST_BAND = 32
 _MANY_ROWS = 1 << 15  # past this, one schedule serves every count
 
 
@@ -108,6 +109,7 @@ def _finished(problem: Problem, schedule: Schedule) -> Schedule | Refusal:
         schedule = replace(schedule, stages=stages, persistent_blocks=problem.target.sm_count, occupancy=1)
         ahead = _loaded_ahead(loaded, min(spare, _BESIDE_SUMS // len(tiled.multiplications) ** 2))
         schedule = replace(schedule, residences=tuple((x, Residence.NEXT_STRIP) for x in ahead), prefetch=True)
+        schedule = replace(schedule, band=_band(problem, schedule))
     if problem.nest.passes > 1:
         schedule = replace(schedule, algorithm=Algorithm.LEAST_ARITHMETIC)
     try:
@@ -115,6 +117,16 @@ def _finished(problem: Problem, schedule: Schedule) -> Schedule | Refusal:
     except ScheduleError:
         return Refusal("its reader needs more of a row or a column at once than a tile holds")
     return schedule
+
+
+def _band(problem: Problem, schedule: Schedule) -> int:
+    """How many rows of tiles to take together. Each band reads all the right operands again, from DRAM if they are
+    large, so it is then as tall as L2 can keep its left ones. That saves 4% of a vocabulary's logits."""
+    hint, room = problem.facts.hint, problem.target.rates.l2_share * problem.target.l2_bytes
+    if sum(2 * hint(x.depth * x.columns) for x in problem.part.products) <= room:
+        return schedule.band
+    row_bytes = sum({x.left: 2 * Feed.TMA.rows * hint(x.depth) for x in problem.part.products}.values())
+    return min(_TALLEST_BAND, max(schedule.band, power_of_two_at_most(int(room / row_bytes))))
 
 
 def _loaded_registers(problem: Problem, schedule: Schedule) -> Counter[Buffer]:
