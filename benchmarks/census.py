@@ -3,9 +3,9 @@
     python census.py [--only resnet50 llama] [--json census.json]
 
 Each launch is timed where it stands in the step, with the L2 that it finds there. Its floor is the time of a copy that
-moves as many bytes, and what it takes beyond that is lost. The floor is of the kernel as it was planned, so a cut that
-should not be there does not show. Weights are random, and nothing is downloaded. The models compile side by side, and
-are then timed one at a time.
+moves as many bytes, or of its matmuls at the library's best rate, and what it takes beyond that is lost. The floor is
+of the kernel as it was planned, so a cut that should not be there does not show. Weights are random, and nothing is
+downloaded. The models compile side by side, and are then timed one at a time.
 """
 
 from __future__ import annotations

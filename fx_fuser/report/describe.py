@@ -15,7 +15,7 @@ from fx_fuser.passes.graph.aliases import is_alias, is_unpacking, readers, writt
 from fx_fuser.passes.graph.bodies import CONTROL_FLOW, RUNS_AS, higher_order_name
 from fx_fuser.passes.graph.foreign import called_op
 from fx_fuser.passes.graph.library import is_library_call
-from fx_fuser.report.launches import Served, bytes_moved, cuts_within, origins
+from fx_fuser.report.launches import Served, bytes_moved, cuts_within, flops_of, origins
 from fx_fuser.report.lines import source_lines
 from fx_fuser.report.steps import Fallback, KernelLaunch, LibraryCall, Step
 
@@ -89,6 +89,7 @@ class _Description:
                 scheduler="+".join(dict.fromkeys(schedule.scheduler for schedule in schedules)),
                 source=launch.kernel.source,
                 bytes=bytes_moved(launch, served.facts),
+                flops=flops_of(launch, served.facts),
                 ops=tuple(dict.fromkeys(op_name(node) for node in nodes if not is_alias(node))),
                 schedules=tuple(dict.fromkeys(map(str, schedules))),
                 blocks=served.facts.hint(launch.blocks),

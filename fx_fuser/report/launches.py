@@ -62,6 +62,11 @@ def bytes_moved(launch: Launch, facts: Facts) -> int:
     return sum(min(count, facts.hint(buffer.span) * buffer.dtype.itemsize) for (buffer, _), count in touched.items())
 
 
+def flops_of(launch: Launch, facts: Facts) -> int:
+    products = (product for part in launch.parts for product in part.products)
+    return sum(2 * facts.hint(x.batch * x.rows * x.columns * x.depth) for x in products)
+
+
 def cuts_within(program: Program, place: int) -> Iterator[str]:
     """Why one launch of a segment is not joined with the others, in the words of the stage that decided it."""
     launches = program.steps

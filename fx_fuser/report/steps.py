@@ -36,7 +36,8 @@ class KernelLaunch(Step):
     threads: int
     cuts: tuple[str, ...]  # why its results go to memory, and why it shares no launch with the kernel before
     microseconds: float | None = None
-    share_of_floor: float | None = None  # the time of a copy that moves as many bytes, over its own
+    share_of_floor: float | None = None  # the time of its bytes or of its flops, whichever is longer, over its own
+    flops: int = 0  # of the large matmuls in it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

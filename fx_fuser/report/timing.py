@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -15,6 +16,7 @@ from fx_fuser.report.steps import GraphRun, KernelLaunch, Step, steps_of
 
 _CALLS = 5
 _COPY_BYTES = 256 << 20  # several times any L2
+_SQUARE = 8192
 
 
 def timed(invocation: Invocation, kernels: Sequence[KernelLaunch]) -> tuple[GraphRun, ...]:
@@ -36,7 +38,7 @@ def timed_calls(run: Callable[[], tuple[GraphRun, ...]]) -> tuple[GraphRun, ...]
         torch.cuda.synchronize()
     events = (event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA)
     spans = [(event.time_range.start, event.time_range.end, event.name) for event in events]
-    return with_times(calls, durations_of(spans), _copy_bytes_per_microsecond())
+    return with_times(calls, durations_of(spans), _copy_bytes_per_microsecond(), _flops_per_microsecond)
 
 
 def durations_of(spans: Iterable[tuple[float, float, str]]) -> Iterator[tuple[str, float]]:
@@ -48,7 +50,10 @@ def durations_of(spans: Iterable[tuple[float, float, str]]) -> Iterator[tuple[st
 
 
 def with_times(
-    calls: Sequence[Sequence[GraphRun]], durations: Iterable[tuple[str, float]], bandwidth: float
+    calls: Sequence[Sequence[GraphRun]],
+    durations: Iterable[tuple[str, float]],
+    bandwidth: float,
+    flop_rate: Callable[[], float],
 ) -> tuple[GraphRun, ...]:
     """The last call's graphs, with each launch's median time over the calls that launched the same kernels."""
     by_name: dict[str, list[float]] = defaultdict(list)
@@ -62,8 +67,8 @@ def with_times(
     def with_time(step: Step) -> Step:
         if not isinstance(step, KernelLaunch):
             return step
-        time = next(medians)
-        return replace(step, microseconds=time, share_of_floor=step.bytes / bandwidth / max(time, 1e-3))
+        time, floor = next(medians), max(step.bytes / bandwidth, step.flops and step.flops / flop_rate())
+        return replace(step, microseconds=time, share_of_floor=floor / max(time, 1e-3))
 
     return tuple(replace(graph, steps=tuple(map(with_time, graph.steps))) for graph in calls[-1])
 
@@ -94,3 +99,10 @@ def _copy_bytes_per_microsecond() -> float:
     source = torch.ones(_COPY_BYTES // 4, dtype=torch.float32, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / median_microseconds(lambda: target.copy_(source))
+
+
+@cache
+def _flops_per_microsecond() -> float:
+    """On random numbers, which take more power than equal ones. They come from a generator of its own."""
+    square = torch.randn(_SQUARE, _SQUARE, dtype=torch.bfloat16, device="cuda", generator=torch.Generator("cuda"))
+    return 2 * _SQUARE**3 / median_microseconds(lambda: square @ square.T, repeats=5)

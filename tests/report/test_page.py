@@ -1,3 +1,4 @@
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -92,11 +93,18 @@ def test_hostile_metadata_in_a_graph_is_not_run(device):
 def test_times_are_matched_to_launches_in_order():
     call = [GraphRun("inference", (launch("a"), LibraryCall(op="mm"), launch("a")))]
     durations = [("a", 1), ("gemm", 50), ("a", 10), ("a", 2), ("a", 20), ("a", 9), ("a", 90)]
-    (graph,) = with_times([call] * 3, durations, bandwidth=1000)
+    (graph,) = with_times([call] * 3, durations, 1000, lambda: 1e6)
     assert [(step.microseconds, step.share_of_floor) for step in graph.steps[::2]] == [(2, 0.5), (20, 0.05)]
     assert "2.0 us" in table([graph]) and "50% of the floor" in page("name", [graph])
     with pytest.raises(FuserError, match="missed a launch of a"):
-        with_times([call], [("a", 1)], bandwidth=1000)
+        with_times([call], [("a", 1)], 1000, lambda: 1e6)
+
+
+@pytest.mark.parametrize(("flops", "share"), [(10**5, 0.1), (8 * 10**6, 0.8)])
+def test_a_matmuls_floor_is_its_arithmetic_where_that_takes_longer_than_its_bytes(flops, share):
+    call = [GraphRun("inference", (replace(launch("a"), flops=flops),))]
+    (graph,) = with_times([call], [("a", 10)], 1000, lambda: 1e6)
+    assert graph.steps[0].share_of_floor == share
 
 
 def test_profile_times_each_kernel_on_a_gpu_and_says_so_elsewhere(device):
