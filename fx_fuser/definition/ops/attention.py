@@ -157,10 +157,11 @@ def _run_flash(
     arguments = *_packed(tensors), float(dropout or 0), bool(causal)
     if device.type == "cpu":
         output, log_sum = aten._scaled_dot_product_flash_attention_for_cpu(*arguments, scale=scale)
-        seed, offset = torch.zeros(2, dtype=torch.int64), torch.zeros((), dtype=torch.int64)
     else:
-        output, log_sum, *_, seed, offset, _ = aten._scaled_dot_product_flash_attention(*arguments, scale=scale)
-    return output.permute(order), log_sum, seed.view(torch.int64), offset.view(torch.int64)
+        output, log_sum, *_, seed, _, _ = aten._scaled_dot_product_flash_attention(*arguments, scale=scale)
+    # Flash attention keeps the offset beside the seed. It writes neither without dropout, and never its own offset.
+    zeros = torch.zeros(3, dtype=torch.int64, device=device)
+    return output.permute(order), log_sum, seed.view(torch.int64) if dropout else zeros[:2], zeros[2].clone()
 
 
 def _run_masked(
