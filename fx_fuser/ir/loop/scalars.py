@@ -258,7 +258,36 @@ def apply(name: str, *operands: Scalar) -> Scalar:
             return FALSE
         if TRUE in operands or operands[0] is operands[1]:
             return operands[operands[0] is TRUE]
+    if name == "eq" and operands[0].dtype == torch.int64:
+        operands = _without_shared_position(*operands)
     return Apply(op.result or operands[0].dtype, operands, op)
+
+
+def _without_shared_position(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+    """The sides of `x + p == q` as those of `x == q - p`, for positions. Their difference is often a constant."""
+    if isinstance(a, Apply) and a.op.name == "add":
+        x, p, q = a.operands[0], _as_index(a.operands[1]), _as_index(b)
+        if p is not None and q is not None and _is_small(q - p):
+            return x, position(q - p)
+    return a, b
+
+
+def _as_index(x: Scalar, depth: int = 4) -> Index | None:
+    """The index that a short sum or product of positions equals."""
+    match x:
+        case Const(value=int(value)):
+            return value
+        case Position(index=index):
+            return index
+        case Apply(op=op, operands=(a, b)) if depth and op.name in ("add", "mul"):
+            if (left := _as_index(a, depth - 1)) is not None and (right := _as_index(b, depth - 1)) is not None:
+                return left + right if op.name == "add" else left * right
+    return None
+
+
+def _is_small(index: Index) -> bool:
+    """Whether it surely fits in 32 bits. Unlike a tensor's integers, an index must not wrap around."""
+    return ix.at_most(-(1 << 30), index) and ix.at_most(index, 1 << 30)
 
 
 def convert(x: Scalar, dtype: torch.dtype) -> Scalar:

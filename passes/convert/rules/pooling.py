@@ -57,13 +57,13 @@ class Windows:
     def read(self, x: Value) -> Value:
         return x.reindex(self.shape, lambda index: (*index[: x.rank - len(self.windows)], *self.places(index)))
 
+    def overshoot(self, index: Shape) -> Index:
+        """How far past the end of its window a tap lies, or 0."""
+        return ix.maximum(reduce(ix.maximum, (place - last for place, last in self._taps(index))), 0)
+
     def total(self, taps: Value) -> Value:
         """The sum of each window, without the repeats."""
-
-        def overshoot(index: Shape) -> Index:
-            return ix.maximum(reduce(ix.maximum, (place - last for place, last in self._taps(index))), 0)
-
-        return where(iota(self.shape, overshoot).eq(0), taps, 0).reduce(SUM, self.axes)
+        return where(iota(self.shape, self.overshoot).eq(0), taps, 0).reduce(SUM, self.axes)
 
     def _taps(self, index: Shape) -> list[tuple[Index, Index]]:
         count = len(self.windows)
@@ -151,8 +151,14 @@ def _greatest(x: Value, windows: Windows) -> tuple[Value, Value]:
 def _route(grad: Value, places: Value, windows: Windows) -> Value:
     """Give each element the gradients of the results that chose it."""
     rank, count = grad.rank, len(windows.windows)
-    own = iota(windows.shape, lambda index: flatten(index[rank - count : rank], windows.shape[rank - count : rank]))
-    return windows.total(where(windows.read(places).eq(own), windows.read(grad.widen()), 0))
+    plane = windows.shape[rank - count : rank]
+
+    def own(index: Shape) -> Index:
+        """The element's place in its plane. For a repeated tap it is outside, where no result has chosen."""
+        return flatten(index[rank - count : rank], plane) + ix.minimum(windows.overshoot(index), 1) * ix.product(plane)
+
+    is_chosen = windows.read(places).eq(iota(windows.shape, own))
+    return where(is_chosen, windows.read(grad.widen()), 0).reduce(SUM, windows.axes)
 
 
 def _sliding_shares(y: Value, slidings: Sequence[Sliding], counts_padding: bool, divisor: Index | None) -> Value:
