@@ -71,7 +71,8 @@ class _Call:
 
         lead = -FIRST_PARAMETER % TENSOR_MAP_ALIGNMENT if kernel.takes_tensor_maps else 0
         packed = lead + struct.calcsize("@" + kernel.signature)
-        end = _parameter_bytes(function) if hasattr(driver(), "cuFuncGetParamInfo") else packed  # from CUDA 12.4 on
+        can_ask = hasattr(driver(), "cuFuncGetParamInfo")  # from CUDA 12.4 on
+        end = _parameter_bytes(function, packed) if can_ask else packed
         if (packed + 7) // 8 != (end + 7) // 8:  # `struct` leaves out the padding at the end
             raise ToolchainError(f"the signature of {kernel.name} does not match its parameters")
         room, self.size = ctypes.create_string_buffer(LAUNCH_HEAD.size + max(end, packed)), c_size_t(end)
@@ -142,13 +143,16 @@ def current_context() -> int | None:
     return context.value
 
 
-def _parameter_bytes(function: c_void_p) -> int:
-    """Where the kernel's last parameter ends. The driver refuses an index past the last."""
+def _parameter_bytes(function: c_void_p, expected: int) -> int:
+    """Where the parameters end that reach `expected`. To ask past the last is an error, which memcheck would report."""
     offset, size, count, end = c_size_t(), c_size_t(), 0, 0
-    while (status := driver().cuFuncGetParamInfo(function, c_size_t(count), byref(offset), byref(size))) == 0:
+    while end < expected:
+        if (
+            status := driver().cuFuncGetParamInfo(function, c_size_t(count), byref(offset), byref(size))
+        ) == INVALID_VALUE:
+            break
+        check(status)
         count, end = count + 1, offset.value + size.value
-    if status != INVALID_VALUE:
-        raise DriverError(status)
     return end
 
 

@@ -99,7 +99,7 @@ CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute attribute, int valu
 }
 
 CUresult cuFuncGetParamInfo(CUfunction, size_t index, size_t* offset, size_t* size) {
-  if (index >= sizes.size()) return CUDA_ERROR_INVALID_VALUE;
+  if (index >= sizes.size()) return calls += "an error that memcheck reports\n", CUDA_ERROR_INVALID_VALUE;
   return *offset = offsets[index], *size = sizes[index], CUDA_SUCCESS;
 }
 
