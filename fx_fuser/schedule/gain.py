@@ -8,8 +8,8 @@ from fx_fuser.schedule import answers
 from fx_fuser.schedule.matmul_times import apart_microseconds, tiled_microseconds
 from fx_fuser.schedule.problem import Problem
 
-_LEAST_GAIN = 2.0  # µs, and besides that a share of the time: less is within the error of the estimates
-_LEAST_SHARE = 0.02
+_LEAST_GAIN = 3.5  # µs, and besides that a share of the time: less is within the error of the estimates
+_LEAST_SHARE = 0.01
 
 # The microseconds that a part with products saves over the parts that it would replace, or why it should not.
 Judge = Callable[[Problem, Sequence[Part]], float | Refusal]

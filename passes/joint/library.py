@@ -3,7 +3,6 @@
 They run before the graph is split into forward and backward. Every node keeps its value and layout.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -15,8 +14,8 @@ from fx_fuser.passes.graph.editing import become, insert, traced
 
 aten = torch.ops.aten
 
-# cuBLAS has its fast kernels only for rows that start at multiples of 16 bytes, and likes 128 best.
-_ALIGNED, _WELL_ALIGNED = 8, 64  # elements
+# TMA takes only rows that start at multiples of 16 bytes. It is quicker with whole sectors, and quickest with lines.
+_ALIGNED, _BETTER_ALIGNED = 8, (64, 16)  # elements
 # An estimate of the work that makes padding pay: this much for each byte copied, and this much for the launches.
 _OPERATIONS_PER_BYTE = 200
 _LEAST_OPERATIONS = 4e9
@@ -123,11 +122,10 @@ def _padding(left: Any, right: Any) -> tuple[int, int, int]:
 
 
 def _shortfall(size: int | torch.SymInt) -> int:
-    """What to add to a size to align it: 4 to 100, and 47 to 50257, as a large one goes to a multiple of 64."""
+    """What to add to a size to align it, as well as a sixteenth more allows: 4 to 100, 5 to 299, and 47 to 50257."""
     if not isinstance(size, int) or size % _ALIGNED == 0 or size == 1:
         return 0
-    multiple = _WELL_ALIGNED if size >= _WELL_ALIGNED**2 else _ALIGNED
-    return math.ceil(size / multiple) * multiple - size
+    return -size % next((multiple for multiple in _BETTER_ALIGNED if size >= 16 * multiple), _ALIGNED)
 
 
 def _is_column_major(matrix: Any) -> bool:
