@@ -21,26 +21,31 @@ class Rates:
     benchmarks/sweep.py prints beside the estimates.
     """
 
-    dram_bytes: float = 4.4e6  # in a microsecond: between a large copy's 4.28e6 and a read's 4.62e6
+    dram_bytes: float = 4.5e6  # in a microsecond: between a large copy's 4.28e6 and a read's 4.62e6
     cycles: float = 1755  # of an SM, in a microsecond
     launch: float = 3.1  # the span of an empty kernel
     l2_share: float = 0.4  # of L2, that one stream can count on: each of its halves keeps its own copy
     cluster_share: float = 0.88  # of the SMs, that large clusters can use: a cluster lies within one GPC
 
-    block_start: float = 0.00075  # from one block's start to the next one's
-    fetched_twice: float = 0.35  # of the DRAM bursts that neighbouring blocks share
-    sector: float = 0.45  # an SM's cycles for a sector to or from L2
-    line: float = 0.55  # and for each line that a load touches
-    stored_line: float = 2.8  # or that a store does
-    turn: float = 0.85  # cycles for a turn of the load/store unit
+    block_start: float = 0.0006  # from one block's start to the next one's
+    next_launch: float = 1.7  # what a second kernel adds
+    fetched_twice: float = 0.39  # of the DRAM bursts that neighbouring blocks share
+    fetched_twice_in_loops: float = 0.59
+    sector: float = 0.12  # an SM's cycles for a sector to or from L2
+    line: float = 0.4  # and for each line that a load touches
+    stored_line: float = 3.9  # or that a store does
+    turn: float = 0.7  # cycles for a turn of the load/store unit
+    peer_read: float = 30  # and for a warp's read from another block's shared memory
     issue: float = 0.26  # cycles for a warp's instruction, on a busy SM
-    dependent_issue: float = 4.5  # and from one of a warp's instructions to its next
-    trip: float = 0.4  # to global memory and back
-    block_life: float = 0.2  # of a block that does nothing
-    barrier: float = 0.034
-    cluster_barrier: float = 0.7
-    memory_phase: float = 0.68  # of its bytes' time at an SM's share of DRAM, for which a block only waits
-    overlap: float = 5  # the norm in which the resources' times add up: 1 would be their sum
+    dependent_issue: float = 2  # and from one of a warp's instructions to its next
+    trip: float = 0.42  # to global memory and back
+    step: float = 0.067  # of a loop, besides its trips
+    late_load: float = 0.032  # what each adds to a step
+    block_life: float = 0.05  # of a block that does nothing
+    barrier: float = 0.015
+    cluster_barrier: float = 1.6
+    tail: float = 0.39  # of a block's life, that the GPU takes to fill and to drain
+    overlap: float = 3.1  # the norm in which the resources' times add up: 1 would be their sum
 
 
 @dataclass(frozen=True, slots=True)

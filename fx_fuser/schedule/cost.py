@@ -26,15 +26,18 @@ from fx_fuser.schedule.work import Stream, Variation, Work, merge_instructions, 
 from fx_fuser.target import LINE_BYTES, REGISTER_FILE, SECTOR_BYTES, VECTOR_BYTES, WARP, Target
 
 _BURST_BYTES = 64  # the least that DRAM delivers
+_WORD_BYTES = 4
 _BEST_SLOWDOWN = 1.05  # of a good kernel, against a plain copy
 _STAYS_IN_L2 = 8  # a tensor of up to this fraction of it, while larger ones stream past
 _BLOCKS_PER_SM = 32
 _RESERVED_SHARED_BYTES = 1 << 10  # for each block, by the system
 _SPARE_REGISTERS = 24  # for addresses and the values in flight
 _PATCH_REGISTERS = 12  # for the addresses of pieces
-_REGISTER_ERROR = 1.25  # how far ptxas may exceed the count
+_REGISTER_ERROR = 1.25  # how far ptxas may exceed the count, and how far it can stay below when it is told to
+_SPILL_TURNS = 8  # for each register
+_LOADS_IN_FLIGHT = 12  # of a thread, however many it could have
 _START_INSTRUCTIONS = 25  # in which a thread finds its place
-_PIECE_INSTRUCTIONS = 14  # to find and copy a piece of a patch
+_PIECE_INSTRUCTIONS = 22  # to find and copy a piece of a patch
 _EDGE_INSTRUCTIONS = 20  # to store one element beside a stretch's whole pieces
 
 
@@ -47,44 +50,40 @@ class Usage:
     registers: float = _SPARE_REGISTERS  # of a thread
     resident: int = 1  # blocks on an SM at once
     dram_bytes: float = 0
-    shared_dram_bytes: float = 0  # the rest of the bursts that it touches, which its neighbours use
+    unused_bytes: float = 0  # the rest of the bursts that it touches, which are for its neighbours
+    unstored_bytes: float = 0  # the rest of the sectors that it stores to, which L2 has to fetch
     sectors: float = 0  # between L2 and the SM
     lines: float = 0  # that those lie in
     stored_lines: float = 0  # the same, for stores alone
     turns: float = 0  # of the load/store unit, which takes one line or one word of each bank at a time
     instructions: float = _START_INSTRUCTIONS  # of a thread
     trips: float = 0  # to global memory, one after the other
+    steps: int = 1  # of its loops, in all passes
+    late_loads: float = 0  # of a thread, that ptxas starts only when others of their step have arrived
+    peer_reads: float = 0  # of a warp's states, from the other blocks of its cluster
     barriers: float = 0
     cluster_barriers: float = 0
-    in_phases: bool = False  # its warps load, compute and store together, so only other blocks can fill the gaps
     cluster: int = 1
     launches: int = 1
 
 
 def microseconds(usage: Usage, target: Target) -> float:
-    rates = target.rates
-    together = sum(time**rates.overlap for time in demands(usage, target)) ** (1 / rates.overlap)
-    return usage.launches * rates.launch + together
-
-
-def demands(usage: Usage, target: Target) -> tuple[float, ...]:
-    """The time that each takes alone: DRAM, L2, the load/store unit, issue, the blocks' starts, and their lives."""
     rates, blocks = target.rates, usage.blocks
-    memory = (usage.dram_bytes + rates.fetched_twice * usage.shared_dram_bytes) / rates.dram_bytes
-    crossbar = (
-        usage.sectors * rates.sector + usage.lines * rates.line + usage.stored_lines * rates.stored_line
-    ) / rates.cycles
-    unit = usage.turns * rates.turn / rates.cycles
-    issue = usage.warps * usage.instructions * rates.issue / rates.cycles
+    # Neighbours that loop drift apart, and then L2 no longer has the burst that one of them fetched.
+    twice = rates.fetched_twice if usage.steps == 1 else rates.fetched_twice_in_loops
+    memory = (usage.dram_bytes + twice * usage.unused_bytes + usage.unstored_bytes) / rates.dram_bytes
+    crossbar = usage.sectors * rates.sector + usage.lines * rates.line + usage.stored_lines * rates.stored_line
+    unit = usage.turns * rates.turn + usage.peer_reads * rates.peer_read
+    issue = usage.warps * usage.instructions * rates.issue
 
-    life = usage.trips * rates.trip + usage.barriers * rates.barrier + usage.cluster_barriers * rates.cluster_barrier
-    life += rates.block_life + max(unit, issue, usage.instructions * rates.dependent_issue / rates.cycles)
-    life += usage.in_phases * rates.memory_phase * memory * target.sm_count
-    sms = target.sm_count * (rates.cluster_share if usage.cluster > 2 else 1)
-    on_busiest = ceil(blocks / sms)
-    lives = life * -(-on_busiest // usage.resident)
-    on_sm = (on_busiest * time for time in (crossbar, unit, issue))
-    return blocks * memory, *on_sm, blocks * rates.block_start, lives
+    life = rates.block_life + max(unit, issue, usage.instructions * rates.dependent_issue) / rates.cycles
+    life += usage.trips * rates.trip + usage.steps * rates.step + usage.late_loads * rates.late_load
+    life += usage.barriers * rates.barrier + usage.cluster_barriers * rates.cluster_barrier
+    on_busiest = ceil(blocks / (target.sm_count * (rates.cluster_share if usage.cluster > 2 else 1)))
+    on_sm = (on_busiest * cycles / rates.cycles for cycles in (crossbar, unit, issue))
+    demands = blocks * memory, *on_sm, blocks * rates.block_start, life * ceil(on_busiest / usage.resident)
+    together = sum(time**rates.overlap for time in demands) ** (1 / rates.overlap)
+    return rates.launch + (usage.launches - 1) * rates.next_launch + together + rates.tail * life
 
 
 def bytes_of(part: Part, facts: Facts) -> dict[tuple[type, Buffer], int]:
@@ -183,7 +182,12 @@ class _Tally:
             usage.turns += prod(self._steps) * words * nest.passes * usage.warps
         self._occupy(shared_bytes(nest, schedule, patches))
         self._memory(work.streams, patched)
-        usage.in_phases = bool(usage.barriers) and not schedule.prefetch and (bool(patches) or nest.passes > 1)
+        usage.steps = prod(self._steps) * (nest.passes if self._walks_again else 1)
+        direct = (
+            x for x in work.streams if isinstance(x.leader, Load) and x.leader not in patched and self._is_large(x)
+        )
+        loads = sum(run.length // run.width * self._in_step(v) for x in direct for run, v in x.runs.items())
+        usage.late_loads = max(0, loads - _LOADS_IN_FLIGHT) * prod(self._steps)
 
     def _in_step(self, variation: Variation) -> int:
         """How many of a value a thread has in one step."""
@@ -215,7 +219,8 @@ class _Tally:
                 words = -(-state_bytes(state) // 4)
                 usage.registers += held * words
                 usage.instructions += times * (shuffles + reads) * (words + merge_instructions(state.reducer))
-                usage.turns += times * (shuffles + reads * min(shape.blocks, 4)) * words * usage.warps
+                usage.turns += times * (shuffles + reads) * words * usage.warps
+                usage.peer_reads += held * shape.blocks * (shape.blocks > 1) * usage.warps
             meetings = times // held * len({state.depth for state in level.states}) * bool(shape.slots)
             usage.barriers, usage.cluster = usage.barriers + meetings, max(usage.cluster, shape.blocks)
             usage.cluster_barriers += (meetings + 1) * (shape.blocks > 1)
@@ -224,8 +229,11 @@ class _Tally:
                 results = self._schedule.threads // shape.size * held
                 usage.launches, usage.dram_bytes = 2, 2 * results * sum(map(state_bytes, level.states))
 
+    def _is_large(self, stream: Stream) -> bool:
+        return self._nest.part.covers(stream.leader)
+
     def _is_staged(self, stream: Stream) -> bool:
-        return self._schedule.staged and isinstance(stream.leader, Load) and self._nest.part.covers(stream.leader)
+        return self._schedule.staged and isinstance(stream.leader, Load) and self._is_large(stream)
 
     def _runs(self, stream: Stream, patch: Patch | None) -> None:
         """Count the instructions by which each thread moves its runs."""
@@ -243,7 +251,7 @@ class _Tally:
                 held = self._in_step(variation) / (prod(tiling.unroll for tiling in self._tilings) if is_late else 1)
                 usage.registers += ahead * held * max(run.length // run.width, run.length * size / 4)
             if patch:
-                usage.instructions += passes * moves
+                usage.instructions += passes * moves * 2
                 usage.turns += passes * moves * usage.warps * bank_conflicts(patch, self._tilings, run.width)
                 continue
             if run.width not in lines:
@@ -265,14 +273,16 @@ class _Tally:
             usage.instructions += times * -(-jobs // self._schedule.threads) * (instructions + 4 * len(patch.across))
         usage.turns += times * (pieces * 2 * VECTOR_BYTES / LINE_BYTES + edges / patch.piece)
         usage.barriers += times
+        if len(patch.accesses[0].operands) > 1 and not patch.is_stored:  # each piece waits for its index
+            usage.trips += times * -(-pieces // self._schedule.threads)
         usage.sectors += times * edges / patch.piece
         usage.stored_lines += times * edges / patch.piece
 
     def _occupy(self, shared: int) -> None:
         usage, schedule, target = self.usage, self._schedule, self._target
         allowed = min(255, REGISTER_FILE // (schedule.threads * max(1, schedule.occupancy)))
-        spilled = 0 if schedule.occupancy else max(0.0, _REGISTER_ERROR * usage.registers - allowed)
-        usage.turns += 4 * spilled * usage.warps * prod(self._steps)
+        needed = usage.registers / _REGISTER_ERROR if schedule.occupancy else usage.registers * _REGISTER_ERROR
+        usage.turns += _SPILL_TURNS * max(0.0, needed - allowed) * usage.warps * prod(self._steps)
         registers = min(allowed, max(32, 8 * ceil(usage.registers / 8)))
         usage.resident = min(
             _BLOCKS_PER_SM,
@@ -297,19 +307,18 @@ class _Tally:
         for stream in streams:
             is_direct = stream.leader not in patched
             is_whole = not is_direct and self._walks_again and not self._schedule.stashes
-            if self._nest.part.covers(stream.leader):
-                alone = (
-                    self._touched(stream, own, _BURST_BYTES)
-                    - self._touched(stream, wave, _BURST_BYTES) * waves / usage.blocks
-                )
-                usage.shared_dram_bytes += max(0, alone) * _BURST_BYTES
+            if self._is_large(stream):
+                used = self._touched(stream, own, _WORD_BYTES) * _WORD_BYTES
+                usage.unused_bytes += self._touched(stream, own, _BURST_BYTES) * _BURST_BYTES - used
+                if isinstance(stream.leader, Store):
+                    usage.unstored_bytes += self._touched(stream, own, SECTOR_BYTES) * SECTOR_BYTES - used
             again = stream.passes if self._walks_again and not is_whole and not self._is_staged(stream) else 1
             size = self._touched(stream, wave, _BURST_BYTES) * _BURST_BYTES * waves * again**missed
             from_dram[type(stream.leader), stream.leader.buffer].append(size)
             box, times = (own, 1) if is_whole or not stream.strides else (self._sides, steps * again)
             if isinstance(stream.leader, Store) and is_direct:
                 continue
-            times = times if self._nest.part.covers(stream.leader) else 1  # the small operands stay in L1
+            times = times if self._is_large(stream) else 1  # the small operands stay in L1
             lines = times * self._touched(stream, box, LINE_BYTES)
             usage.sectors += times * self._touched(stream, box, SECTOR_BYTES)
             if isinstance(stream.leader, Store):
@@ -324,7 +333,7 @@ class _Tally:
             usage.dram_bytes += (
                 least if whole < target.l2_bytes // _STAYS_IN_L2 else max(*sizes, least)
             ) / usage.blocks
-        usage.trips = trips / 2 if self._schedule.prefetch else trips
+        usage.trips += trips / 2 if self._schedule.prefetch else trips
 
     def _touched(self, stream: Stream, box: Sequence[int], granule: int) -> float:
         """How many granules of memory a stream touches within a box of the domain."""

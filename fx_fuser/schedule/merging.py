@@ -13,7 +13,7 @@ from fx_fuser.schedule.ranking import least_microseconds
 from fx_fuser.schedule.schedulers import few_rows, fitted, in_fewest_passes, reduction
 
 _SLOWER = Refusal("in one kernel they are estimated to take longer than in two")
-_CLEARLY = 0.9  # of the merged time: a cut also stands in the way of later merges
+_MERGED = 1.05  # times its estimate. A search finds the estimate's errors too, and has more room in a merged part.
 _BLOCK_BYTES_PER_LAUNCH = 128 << 10  # what one block reads in about the time of a launch
 
 
@@ -53,7 +53,7 @@ def _is_quicker_apart(problem: Problem, together: float, halves: Sequence[Part])
     """Whether two kernels beat this time. The second finds in L2 some of what both touch."""
     target, (first, second) = problem.target, (bytes_of(half, problem.facts) for half in halves)
     again = sum(size for (_, buffer), size in second.items() if any(buffer is other for _, other in first))
-    to_beat = _CLEARLY * together + min(again, target.rates.l2_share * target.l2_bytes) / target.rates.dram_bytes
+    to_beat = _MERGED * together + min(again, target.rates.l2_share * target.l2_bytes) / target.rates.dram_bytes
     floors = [floor_microseconds(half, target, problem.facts) for half in halves]
     times = (
         least_microseconds(replace(problem, part=half)) or floor for half, floor in zip(halves, floors, strict=True)

@@ -15,8 +15,9 @@ from fx_fuser.schedule.search import Found, can_search, search
 from fx_fuser.target import Target
 
 _LARGE = 8  # a part that moves less than this fraction of L2 takes about the time of a launch, whatever its schedule
-_CLEARLY = 0.9  # of the rules' time. They were fitted on a GPU, and the estimate errs by about the rest.
-_VERY_CLEARLY = 0.8  # where the rules move everything once and in wide vectors
+_CLEARLY = 0.95  # of the rules' time. They were fitted on a GPU, and the estimate errs.
+_VERY_CLEARLY = 0.85  # where the rules move everything once and in wide vectors
+_WORTH_A_SEARCH = 1.17  # times the floor. Nearer to it, searching gained under 1% on an H200.
 _RIVALS = 4
 
 
@@ -51,7 +52,7 @@ def _ranked_once(
     if ruled.banded or (is_streamlined and problem.order[-1] in problem.nest.row_axes):
         return ()
     usual = Found(time := estimator.microseconds(ruled), ruled)
-    to_beat = min(time * (_VERY_CLEARLY if is_streamlined else _CLEARLY), time - target.rates.launch)
-    if to_beat <= floor_microseconds(problem.part, target, problem.facts) or not can_search(shortest):
+    to_beat = min(time * (_VERY_CLEARLY if is_streamlined else _CLEARLY), time - target.rates.launch / 2)
+    if to_beat <= _WORTH_A_SEARCH * floor_microseconds(problem.part, target, problem.facts) or not can_search(shortest):
         return [usual]
     return [*(found for found in search(shortest, estimator, _RIVALS) if found.microseconds < to_beat), usual]

@@ -20,6 +20,7 @@ from fx_fuser.schedule.tile import Run, Tile, cursors_of
 
 _NEAR = 16  # elements; offsets this close are served by the same sectors
 _RANDOM = 1 << 40  # added to a stride, it keeps the alignment and makes neighbours far apart
+_BRANCHING = 20  # instructions, from which an op has a slow path
 _DIVISION = 3  # instructions, by a constant
 _SHARED_DIVISION = 4  # instructions for each element, where a vector is divided by one number
 
@@ -68,6 +69,12 @@ def work_of(nest: Nest, tilings: Sequence[Tiling], stashes: bool, facts: Facts) 
     for scalar in nest.part.scalars:
         is_taken_in = isinstance(scalar, Accumulate) and scalar.over
         needs = frozenset[Symbol]().union(*(tile.needs[x] for x in (scalar.operands if is_taken_in else [scalar])))
+        if (
+            isinstance(scalar, sc.Apply)
+            and scalar.op.cost >= _BRANCHING
+            and any(c.element in needs for c in tile.cursors)
+        ):
+            needs |= {cursor.slot for cursor in tile.cursors}  # its unrolled copies do not share it
         count(needs, _instructions(scalar, tile), 1 if is_taken_in or not scalar.axes & nest.row_axes else uses[scalar])
     starts = [tile.place[x][0].start if isinstance(x, Access) else index for x, index in tile.index.items()]
     for division in {atom for index in starts for atom in _divisions(index)}:

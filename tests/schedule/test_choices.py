@@ -2,6 +2,7 @@
 
 import torch
 
+from fx_fuser.schedule.schedulers import reduction
 from fx_fuser.target import Target
 from tests.support import programs
 from tests.support.compiling import bodies_of, program_of, tensor
@@ -29,14 +30,15 @@ def test_a_few_rows_are_added_to_a_narrow_table_in_place_in_vectors():
     assert str(body.part.writes[0]) == "in0" and body.schedule.tilings[-1].vector == 8
 
 
-def test_a_column_with_many_weights_gets_narrower_vectors():
+def test_under_a_limit_on_registers_a_column_with_many_weights_gets_narrower_vectors():
     def elements(count):
         def fn(x, *weights):
             for weight in weights:
                 x = x * weight
             return x.sum(0)
 
-        program = program_of(fn, tensor(65536, 1024), *(tensor(1024) for _ in range(count)))
+        operands = tensor(65536, 1024), *(tensor(1024) for _ in range(count))
+        program = program_of(fn, *operands, choose=lambda problem: next(reduction.propose(problem)))
         return bodies_of(program)[0].schedule.tilings[-1].vector
 
     assert [elements(count) for count in (1, 5)] == [8, 4]
@@ -66,3 +68,13 @@ def test_a_transpose_fills_the_sectors_of_both_its_stores():
     (body,) = bodies_of(program_of(fn, tensor(8192, 4096)))
     _, rows, cols = body.schedule.tilings
     assert min(rows.vector * 32 // cols.threads, cols.vector * cols.threads) >= 32
+
+
+def test_a_batch_norm_in_channels_last_is_not_walked_in_bands_of_one_sector():
+    def fn(x, other):
+        variance, mean = torch.var_mean(x.float(), 0, correction=0)
+        return ((x - mean) * variance.rsqrt() + other).relu().to(x.dtype)
+
+    for body in bodies_of(program_of(fn, tensor(9408, 1024), tensor(9408, 1024))):
+        columns = body.schedule.tilings[-1]
+        assert body.nest.passes == 1 or body.schedule.has_patches or 2 * columns.tile * columns.vector > 32

@@ -13,6 +13,7 @@ from fx_fuser.passes.decompose import decompositions
 from fx_fuser.passes.partition import Segment, partition
 from fx_fuser.passes.partition.matmuls import with_leading_matmuls
 from fx_fuser.passes.partition.mutations import write_in_place
+from fx_fuser.schedule import default_schedule
 from fx_fuser.target import Target
 
 AMID_KERNELS = Overlap(releases=True)
@@ -44,12 +45,12 @@ def steps_of(fn, *args):
     )
 
 
-def program_of(fn, *args, target=None, overlap=AMID_KERNELS):
+def program_of(fn, *args, target=None, overlap=AMID_KERNELS, choose=default_schedule):
     converter, steps = steps_of(fn, *args)
     (segment,) = (step for step in steps if isinstance(step, Segment))
     conversion = converter.convert(segment.nodes, segment.outputs)
     labels = {value: op_name(node) for value, node in conversion.origins.items()}
-    return compile_fusion(conversion.fusion, target or Target(), Facts(), labels, overlap=overlap)
+    return compile_fusion(conversion.fusion, target or Target(), Facts(), labels, choose=choose, overlap=overlap)
 
 
 def executable_of(program):
