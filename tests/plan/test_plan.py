@@ -175,3 +175,13 @@ def test_neighbours_that_share_their_windows_go_to_one_thread():
     grad, x = (tensor(8, 64, n, n).contiguous(memory_format=torch.channels_last) for n in (56, 112))
     (part,) = parts_of(fn, grad, x)
     assert len(part.stores) == len(loads_of(part, 0)) == 4
+
+
+def test_a_mix_of_activations_that_two_matmuls_take_is_stored_once():
+    def fn(a, b, x, y):
+        mixed = a * b.sigmoid()
+        return x @ mixed, mixed @ y
+
+    program = program_of(fn, tensor(4096, 1024), tensor(4096, 1024), tensor(16, 4096), tensor(1024, 16))
+    first, *matmuls = (body.part for body in bodies_of(program))
+    assert not first.reductions and all(set(first.reads).isdisjoint(part.reads) for part in matmuls)
