@@ -23,7 +23,7 @@ from fx_fuser.passes.host.body_inputs import lay_out_inputs
 from fx_fuser.passes.host.check_foreign import check_foreign_results
 from fx_fuser.passes.host.collapse_views import collapse_views
 from fx_fuser.passes.host.tie_saved import tie_saved_tensors
-from fx_fuser.passes.joint.attention import densify_masks, fold_constant_masks
+from fx_fuser.passes.joint.attention import densify_masks, fold_constant_masks, share_masks
 from fx_fuser.passes.joint.even_bags import split_even_bags
 from fx_fuser.passes.joint.grouped_heads import fold_repeated_heads, realign_unrepeated
 from fx_fuser.passes.joint.known_counts import bound_bincounts
@@ -85,6 +85,7 @@ BODY = (
 # On the ATen graph, which for training holds both the forward and the backward. Attention must change in both.
 TRACED = (
     *BODY,
+    Pass(lambda graph, _: share_masks(graph)),
     Pass(lambda graph, _: fold_constant_masks(graph), _may_approximate),
     Pass(lambda graph, _: fold_repeated_heads(graph), _may_approximate),
 )

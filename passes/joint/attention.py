@@ -6,6 +6,7 @@ back to plain matmuls that keep every score for backward.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -17,7 +18,17 @@ from fx_fuser.passes.graph.aliases import is_unpacking
 from fx_fuser.passes.graph.editing import set_argument
 from fx_fuser.passes.graph.schemas import named_arguments
 
+aten = torch.ops.aten
+
 _MASKS = ("attn_bias", "attn_mask")
+# What ATen does to a mask: it turns bools into a bias, aligns that, and repeats it for each head.
+_CONVERSIONS = (
+    aten.where.self,
+    aten.scalar_tensor.default,
+    aten.constant_pad_nd.default,
+    aten.slice.Tensor,
+    aten.expand.default,
+)
 # A bias up to this hides its key. For cuDNN, ATen itself writes a false as -65504.
 _HIDDEN, _HIDDEN_IN_16_BITS = -1e9, -6e4
 
@@ -46,12 +57,8 @@ def _repeats_along_keys(mask: torch.Tensor | None) -> bool:
 def fold_constant_masks(graph: fx.Graph) -> None:
     """On an ATen graph: work out each mask that depends on no input, and pass `is_causal`, or nothing, in its place."""
     patterns: dict[fx.Node, str | None] = {}
-    for node in graph.nodes:
-        if not _qualified_name(node).startswith("aten::_scaled_dot_product_"):
-            continue
-        given = named_arguments(node)
-        name = next((name for name in _MASKS if name in given), None)
-        if not name or not isinstance(mask := given[name], fx.Node) or given["is_causal"]:
+    for node, name, mask in _masked_calls(graph):
+        if (given := named_arguments(node))["is_causal"]:
             continue
         if mask not in patterns:
             lengths = [given[side].meta["val"].shape[-2] for side in ("query", "key")]
@@ -59,6 +66,29 @@ def fold_constant_masks(graph: fx.Graph) -> None:
         if patterns[mask] == "open" or (patterns[mask] and _is_positive(given["scale"])):
             set_argument(node, list(given).index(name), name, None)
             set_argument(node, list(given).index("is_causal"), "is_causal", patterns[mask] == "causal")
+
+
+def share_masks(graph: fx.Graph) -> None:
+    """On an ATen graph: make one bias for all layers, where each call of attention has made its own from one mask."""
+    first: dict[str, fx.Node] = {}
+    for node, _, mask in _masked_calls(graph):
+        node.replace_input_with(mask, first.setdefault(_recipe(mask), mask))
+
+
+def _masked_calls(graph: fx.Graph) -> Iterator[tuple[fx.Node, str, fx.Node]]:
+    """Each call of attention that has a mask, with the argument's name and the mask."""
+    for node in graph.nodes:
+        if _qualified_name(node).startswith("aten::_scaled_dot_product_"):
+            given = named_arguments(node)
+            yield from ((node, name, given[name]) for name in _MASKS if isinstance(given.get(name), fx.Node))
+
+
+def _recipe(node: fx.Node, depth: int = len(_CONVERSIONS)) -> str:
+    """A text that is equal for nodes that convert the same tensor in the same way."""
+    if not depth or node.target not in _CONVERSIONS:
+        return node.name
+    operands = fx.map_arg((node.args, node.kwargs), lambda operand: _recipe(operand, depth - 1))
+    return f"{node.target}{operands}"
 
 
 def _is_positive(scale: Any) -> bool:

@@ -4,6 +4,8 @@ import torch.nn.functional as F
 
 from fx_fuser.backend import compile_module
 from fx_fuser.options import Options
+from fx_fuser.passes.graph.schemas import named_arguments
+from tests.support.watching import Watch, assert_close
 
 LENGTH = 16
 
@@ -73,3 +75,19 @@ def test_a_causal_mask_holds_under_a_scale_that_is_not_positive(device, scale):
 
     q = torch.randn(1, 2, 6, 8, device=device)
     torch.testing.assert_close(torch.compile(fn, backend="fx_fuser")(q), fn(q))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_layers_with_one_mask_share_its_bias(trains, device):
+    def fn(x, mask, other):
+        for each in (mask, other, mask, mask):
+            x = F.scaled_dot_product_attention(x, x, x, each)
+        return x
+
+    watch, x = Watch(), torch.randn(2, 2, 13, 64, device=device, requires_grad=trains)
+    masks = [(torch.rand(2, 1, 13, 13, device=device) < 0.5) | torch.eye(13, device=device).bool() for _ in range(2)]
+    results = [run(x, *masks) for run in (watch.compile(fn), fn)]
+    assert_close(*([y, *(torch.autograd.grad(y.sum(), x) if trains else ())] for y in results))
+    calls = [step for step in watch.graphs[0].steps if "scaled_dot_product" in str(getattr(step, "target", ""))]
+    biases = [given.get("attn_bias", given.get("attn_mask")) for given in map(named_arguments, calls)]
+    assert [biases.index(bias) for bias in biases] == [0, 1, 0, 0]
