@@ -251,9 +251,10 @@ def _worth_storing(node: Node, uses: set[_Use], cone: _Cone, beside: frozenset[N
     if isinstance(node, MatMul) and len(uses) > 1:
         return True
     if any(isinstance(root, MatMul) for root in indices):  # no merge would take this store away again
-        # A weight is decoded from one tensor of its size at most. Several would leave no room for a deep ring.
+        # Matmuls of different depths share no kernel, so each would stream all the sources again.
+        depths = {reduced_count(root) for root in indices if isinstance(root, MatMul)}
         is_mixed = sum(_count(source, facts) >= count for source in cone.sources) > 1
-        return is_mixed and len(indices) > 1 and count >= _MANY_RESULTS
+        return is_mixed and len(depths) > 1 and count >= _MANY_RESULTS
 
     # Each walk over the value after the first reads the sources again, or else all read one copy that was written once.
     # Reductions over the same axes make one walk, for they will merge.

@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -38,7 +38,8 @@ def timed_calls(run: Callable[[], tuple[GraphRun, ...]]) -> tuple[GraphRun, ...]
         torch.cuda.synchronize()
     events = (event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA)
     spans = [(event.time_range.start, event.time_range.end, event.name) for event in events]
-    return with_times(calls, durations_of(spans), _copy_bytes_per_microsecond(), _flops_per_microsecond)
+    flop_rate = partial(_flops_per_microsecond, torch.cuda.current_device())
+    return with_times(calls, durations_of(spans), _copy_bytes_per_microsecond(), flop_rate)
 
 
 def durations_of(spans: Iterable[tuple[float, float, str]]) -> Iterator[tuple[str, float]]:
@@ -102,7 +103,8 @@ def _copy_bytes_per_microsecond() -> float:
 
 
 @cache
-def _flops_per_microsecond() -> float:
+def _flops_per_microsecond(gpu: int) -> float:
     """On random numbers, which take more power than equal ones. They come from a generator of its own."""
-    square = torch.randn(_SQUARE, _SQUARE, dtype=torch.bfloat16, device="cuda", generator=torch.Generator("cuda"))
+    device = torch.device("cuda", gpu)
+    square = torch.randn(_SQUARE, _SQUARE, dtype=torch.bfloat16, device=device, generator=torch.Generator(device))
     return 2 * _SQUARE**3 / median_microseconds(lambda: square @ square.T, repeats=5)

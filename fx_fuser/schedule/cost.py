@@ -308,10 +308,8 @@ class _Tally:
             is_direct = stream.leader not in patched
             is_whole = not is_direct and self._walks_again and not self._schedule.stashes
             if self._is_large(stream):
-                used = self._touched(stream, own, _WORD_BYTES) * _WORD_BYTES
-                usage.unused_bytes += self._touched(stream, own, _BURST_BYTES) * _BURST_BYTES - used
-                if isinstance(stream.leader, Store):
-                    usage.unstored_bytes += self._touched(stream, own, SECTOR_BYTES) * SECTOR_BYTES - used
+                usage.unused_bytes += self._unused(stream, own, _BURST_BYTES)
+                usage.unstored_bytes += isinstance(stream.leader, Store) * self._unused(stream, own, SECTOR_BYTES)
             again = stream.passes if self._walks_again and not is_whole and not self._is_staged(stream) else 1
             size = self._touched(stream, wave, _BURST_BYTES) * _BURST_BYTES * waves * again**missed
             from_dram[type(stream.leader), stream.leader.buffer].append(size)
@@ -334,6 +332,11 @@ class _Tally:
                 least if whole < target.l2_bytes // _STAYS_IN_L2 else max(*sizes, least)
             ) / usage.blocks
         usage.trips += trips / 2 if self._schedule.prefetch else trips
+
+    def _unused(self, stream: Stream, box: Sequence[int], granule: int) -> float:
+        """The bytes of the granules that a stream touches within a box, less its own. Windows count a word twice."""
+        whole, used = (self._touched(stream, box, size) * size for size in (granule, _WORD_BYTES))
+        return max(0.0, whole - used)
 
     def _touched(self, stream: Stream, box: Sequence[int], granule: int) -> float:
         """How many granules of memory a stream touches within a box of the domain."""

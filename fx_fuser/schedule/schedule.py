@@ -12,6 +12,7 @@ from fx_fuser.ir.loop.scalars import Buffer
 from fx_fuser.target import PANEL
 
 STRIP_ROWS = 16  # what one warp holds of a `wgmma`'s 64
+BAND = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +138,7 @@ class Schedule:
     filler: bool = False  # its blocks are brief, so in a shared launch they go last and fill the gaps
     tensor_cores: bool = False  # a matmul's sums are taken by `mma.sync`: see fragments.py
     feed: Feed | None = None  # for a part with products. The tilings then describe one warp's strip: see panels.py
-    band: int = 8  # with a feed, the rows of tiles that take each column together, and so read its operand once
+    band: int = BAND  # with a feed, the rows of tiles that take each column together, and so read its operand once
     prologues: tuple["Schedule", ...] = ()  # one for each part of the prologue
     labels: tuple[str, ...] = ()  # names for the tilings, where the usual ones would mislead
 
@@ -186,6 +187,7 @@ class Schedule:
         flags += [f"{patched} in patches"] if patched else []
         has_ring = Residence.RING in dict(self.residences).values() or self.feed is Feed.TMA
         flags += [f"a ring of {self.stages} steps"] * has_ring
+        flags += [f"bands of {self.band} tiles"] * (self.band != BAND)
         lines = [f"  {name}: {tiling}" for name, tiling in zip(self.names, self.tilings, strict=True)]
         return "\n".join([", ".join([self.scheduler, *flags]), *lines])
 

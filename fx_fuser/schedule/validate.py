@@ -96,6 +96,7 @@ def _check_counts(schedule: Schedule) -> None:
     lanes = prod(tiling.threads for tiling in schedule.tilings)
     _require(lanes in (threads, WARP), f"where tilings count warps, their threads are the {WARP} lanes, not {lanes}")
     _require(schedule.stages >= 1, f"a ring cannot have {schedule.stages} stages")
+    _require(schedule.band >= 1, f"a band cannot have {schedule.band} rows of tiles")
     if schedule.persistent_blocks is not None:
         _require(
             schedule.persistent_blocks >= 1, f"a launch cannot have {schedule.persistent_blocks} persistent blocks"

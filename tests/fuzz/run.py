@@ -289,7 +289,10 @@ def _guards_hold(traced, arguments):
     sizes = [(sympy.sympify(expression(formula)), size) for formula, size in pairs]
     values = {formula: size for formula, size in sizes if formula.is_Symbol}
     kept = all((found := formula.subs(values)) == size or found.free_symbols for formula, size in sizes)
-    return kept and shapes.evaluate_guards_for_args(examples, arguments, ignore_static=False)
+    try:
+        return kept and shapes.evaluate_guards_for_args(examples, arguments, ignore_static=False)
+    except ZeroDivisionError:  # a guard may divide by a size that a later one keeps from being zero
+        return False
 
 
 def _request(step):

@@ -1,12 +1,12 @@
 namespace fxf {
 
 // Computes: mm, silu, mul
-// Schedule: tiles, prefetch, fed by TMA, 132 persistent blocks, a ring of 5 steps
+// Schedule: tiles, prefetch, fed by TMA, 132 persistent blocks, a ring of 5 steps, bands of 32 tiles
 //   batch: [] as 1 thread
 //   group: [] as 1 thread
 //   row: [4000] as 250 blocks x 4 unrolled x 4 threads
 //   col: [5632] as 44 blocks x 2 unrolled x 8 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_e4ab8ea4c997(
+extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_61feda5d5f8c(
     const __grid_constant__ TensorMap map0, const __grid_constant__ TensorMap map1,
     const __grid_constant__ TensorMap map2, bf16* out0) {
   await_predecessor();

@@ -89,6 +89,12 @@ def test_threads_feed_operands_that_tma_cannot_take(rows, depth, columns, shift,
     assert feeds_of(watch)[-1] is Feed.THREADS
 
 
+def test_a_weight_that_overflows_l2_is_walked_in_taller_bands(quarters, monkeypatch):
+    monkeypatch.setattr(device_of(quarters(0).device), "target", Target(sm_count=2, l2_bytes=256 << 10))
+    watch = assert_tiled(lambda x, w: (x @ w).relu(), (quarters(17 * 128 + 5, 16), quarters(16, 3336)), Feed.TMA)
+    assert [body.schedule.band for launch in watch.launches for body in launch.bodies] == [16]
+
+
 def test_one_kernel_serves_any_count_of_rows(quarters):
     weight, bias = quarters(72, 80), quarters(72)
     with always_tiled(Feed.TMA):

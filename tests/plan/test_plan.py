@@ -185,3 +185,14 @@ def test_a_mix_of_activations_that_two_matmuls_take_is_stored_once():
     program = program_of(fn, tensor(4096, 1024), tensor(4096, 1024), tensor(16, 4096), tensor(1024, 16))
     first, *matmuls = (body.part for body in bodies_of(program))
     assert not first.reductions and all(set(first.reads).isdisjoint(part.reads) for part in matmuls)
+
+
+def test_a_masked_weight_that_two_matmuls_share_is_not_stored():
+    def fn(weight, mask, x, y):
+        masked = weight * mask
+        return x @ masked.T, y @ masked.T
+
+    square, rows = (4096, 4096), (4, 4096)
+    assert (
+        len(program_of(fn, tensor(*square), tensor(*square, dtype=torch.bool), tensor(*rows), tensor(*rows)).steps) == 1
+    )

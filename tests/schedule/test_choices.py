@@ -1,7 +1,11 @@
 """What the schedulers choose, at full size."""
 
+import pytest
 import torch
+import torch.nn.functional as F
 
+from fx_fuser.ir.facts import Facts
+from fx_fuser.schedule.cost import Estimator
 from fx_fuser.schedule.schedulers import reduction
 from fx_fuser.target import Target
 from tests.support import programs
@@ -78,3 +82,16 @@ def test_a_batch_norm_in_channels_last_is_not_walked_in_bands_of_one_sector():
     for body in bodies_of(program_of(fn, tensor(9408, 1024), tensor(9408, 1024))):
         columns = body.schedule.tilings[-1]
         assert body.nest.passes == 1 or body.schedule.has_patches or 2 * columns.tile * columns.vector > 32
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [
+        (lambda x: F.max_pool1d(x, 31, 2, 0, 2), (32, 64, 4096)),
+        (lambda x: F.avg_pool2d(x[..., 0], 11, 1), (8, 512, 512, 3)),
+        (lambda x: x[:, 0].unfold(0, 30, 1).mean(1), (1 << 20, 2)),
+    ],
+)
+def test_windows_that_overlap_and_have_gaps_take_no_less_than_their_bytes(fn, shape):
+    for body in bodies_of(program_of(fn, tensor(*shape, dtype=torch.float32))):
+        assert Estimator(body.part, Target(), Facts()).microseconds(body.schedule) > 5

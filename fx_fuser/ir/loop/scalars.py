@@ -277,7 +277,7 @@ def _as_index(x: Scalar, depth: int = 4) -> Index | None:
     match x:
         case Const(value=int(value)):
             return value
-        case Position(index=index):
+        case Position(index=index, operands=()):  # one that cancelled would take its checks with it
             return index
         case Apply(op=op, operands=(a, b)) if depth and op.name in ("add", "mul"):
             if (left := _as_index(a, depth - 1)) is not None and (right := _as_index(b, depth - 1)) is not None:
