@@ -17,8 +17,8 @@ PANEL = 64  # the 16-bit elements in a line. `wgmma` takes its operands in panel
 class Rates:
     """The constants of schedule/cost.py, for an H200. Times are in microseconds.
 
-    The first group is measured or reasoned singly. The second is fitted together, to the times that
-    benchmarks/sweep.py prints beside the estimates.
+    The first group is measured or reasoned singly. The second is fitted together, to timed schedules, so that the
+    least estimate picks the quickest of them. docs/performance.md says how well it does.
     """
 
     dram_bytes: float = 4.5e6  # in a microsecond: between a large copy's 4.28e6 and a read's 4.62e6
