@@ -43,7 +43,7 @@ class Rates:
     late_load: float = 0.032  # what each adds to a step
     block_life: float = 0.05  # of a block that does nothing
     barrier: float = 0.015
-    cluster_barrier: float = 1.6
+    cluster_barrier: float = 2.0
     tail: float = 0.39  # of a block's life, that the GPU takes to fill and to drain
     overlap: float = 3.1  # the norm in which the resources' times add up: 1 would be their sum
 

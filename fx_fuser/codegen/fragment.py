@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Self
 
+from fx_fuser.codegen.builder import Builder
 from fx_fuser.codegen.statements import Code
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.index import Index, Symbol
@@ -45,6 +46,11 @@ class Layout:
     def place(self) -> Index:
         """The current entry's number, if the array were flat."""
         return flatten([counter for _, counter in self._counters], self.sizes)
+
+    def depth_for(self, needs: Set[Symbol], builder: Builder) -> int:
+        """The outermost block in which an array with this layout can be filled with a value that `needs` counters."""
+        inner = {walk.cursor.slot for walk in self.copies} | {walk.cursor.element for walk in self.elements}
+        return builder.depth_of((needs - inner) | {walk.opened for walk in self.copies})
 
     def entry(self, array: str) -> Code:
         """The current entry of an array with this layout."""

@@ -39,7 +39,7 @@ class Kernel:
 @cache
 def prelude() -> str:
     """The device library as one text, which nvcc, NVRTC and the emulator all take."""
-    order = "hardware hopper types memory shared index math special random reduce sort matmul tiles"
+    order = "hardware hopper types memory shared index math pairs special random reduce sort matmul tiles"
     paths = (DEVICE_HEADERS / f"{name}.cuh" for name in order.split())
     return "\n".join([*_switches(), *(path.read_text() for path in paths)])
 

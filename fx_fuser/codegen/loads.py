@@ -61,8 +61,7 @@ class Loads:
             groups: dict[tuple[int, Layout], list[Run]] = defaultdict(list)
             for run in runs:
                 layout = Layout.of(run.needs, walks)
-                inner = {w.cursor.slot for w in layout.copies} | {w.cursor.element for w in layout.elements}
-                depth = self._builder.depth_of((run.needs - inner) | {w.opened for w in layout.copies})
+                depth = layout.depth_for(run.needs, self._builder)
                 if not self._values.packs.get(run, depth):
                     groups[depth, layout].append(run)
             for (depth, layout), group in groups.items():
@@ -78,12 +77,6 @@ class Loads:
                 groups[Layout(elements=Layout.of(run.needs, walks).elements)].append(run)
         for layout, group in groups.items():
             self._fetch_group(group, tile, layout)
-
-    def pin(self, runs: Iterable[Run]) -> None:
-        """Make the compiler forget what it computed from these runs, which frees the registers that held it."""
-        for packs in (self._values.packs[run] for run in runs):
-            with packs.layout.each(positioned=False):
-                self._builder.add(Call(code("{}.pin()", packs.entry)))
 
     def declare(self, run: Run, layout: Layout) -> Fragment:
         """Make registers for a run. A lone pack is declared only when `fill` gives it its value."""

@@ -50,6 +50,8 @@ from fx_fuser.schedule.schedule import Residence, Schedule, nest_under
 from fx_fuser.schedule.teams import team_shape
 from fx_fuser.schedule.tile import IN_TILE, Run, Tile, cursors_of
 
+_ROWS_AHEAD = Residence.NEXT_ROW, Residence.NEXT_ROWS
+
 
 @dataclass(frozen=True, slots=True)
 class Body:
@@ -78,7 +80,7 @@ def lower(part: Part, schedule: Schedule, facts: Facts, overlap: Overlap = Overl
     lowering = _Lowering(part, schedule, values)
     waits_itself = overlap.shielded and lowering.ring.reads_only(overlap.settled)
     lowering.run(waits_itself)
-    statements = tidy.with_barriers(tidy.without_dead_code(values.builder.statements))
+    statements = tidy.with_cluster_exit(tidy.with_barriers(tidy.without_dead_code(values.builder.statements)))
     statements, shared_bytes = tidy.with_shared_offsets(statements)
     text, parameters = format_statements(statements), values.parameters.in_order()
     return Body(lowering.nest, schedule, text, parameters, shared_bytes, waits_itself)
@@ -147,14 +149,17 @@ class _Lowering:
 
     @contextmanager
     def _rows(self) -> Iterator[None]:
-        """The loops along the kept axes. The last of them may load its next row ahead."""
+        """The loops along the kept axes. The last of them may load rows ahead."""
         kept = self.frame.across(self.nest.row_axes)
         with ExitStack() as loops:
             for walk in kept:
-                runs = self._runs(Residence.NEXT_ROW) if walk is kept[-1] else {}
-                next_row = RegisterPrefetch(runs, walk.at_step, self.loads, self.values)
+                one, more = (self._runs(x) if walk is kept[-1] else {} for x in _ROWS_AHEAD)
+                next_row = RegisterPrefetch(one, walk.at_step, self.loads, self.values)
+                next_rows = Ring(more, walk.if_at_step, self.frame.schedule, self.loads, self.values)
+                next_rows.start()
                 next_row.start()
                 loops.enter_context(walk.steps())
+                next_rows.advance(walk.step)
                 next_row.advance(walk.step)
             yield
 
@@ -192,6 +197,7 @@ class _Lowering:
         with ExitStack() as loops:
             for walk in along:
                 loops.enter_context(walk.steps())
+            self.keeper.begin_step(number)
             if inner.lockstep:
                 self.ring.advance(self.grid.turn)
                 self.next_step.advance(self.grid.turn)

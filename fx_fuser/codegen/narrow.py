@@ -1,34 +1,13 @@
 """Shorter ways to the same bits, where a result is rounded to a narrow float."""
 
-from functools import lru_cache
-
 import torch
 
+from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.scalars import Scalar
-from fx_fuser.ir.tensor.build import represent
+from fx_fuser.schedule.pairing import is_exact
 
 _BF16_OPS = ("add", "sub", "mul", "div")  # math.cuh has a `bf16_` function for each
-
-
-def is_exact(value: Scalar, dtype: torch.dtype, depth: int = 3) -> bool:
-    """Whether a float is known to be one that `dtype` holds, as the negative or the larger of such floats is."""
-    match value:
-        case sc.Const(value=number):
-            return _holds(dtype, number)
-        case sc.Convert(bitwise=False, operands=(source,)):
-            return source.dtype == dtype and value.dtype == torch.float32
-        case sc.Apply(op=op) if op.name in ("neg", "abs", "maximum", "minimum") and dtype.itemsize > 1:
-            return depth > 0 and all(is_exact(operand, dtype, depth - 1) for operand in value.operands)
-        case sc.Choose():
-            return depth > 0 and all(is_exact(operand, dtype, depth - 1) for operand in value.operands[1:])
-    return False
-
-
-@lru_cache(maxsize=1024)
-def _holds(dtype: torch.dtype, number: bool | int | float) -> bool:
-    """Whether a dtype has this number exactly. It is cached because finding out makes a tensor."""
-    return represent(number, dtype) == number
 
 
 def bf16_arithmetic(scalar: Scalar) -> sc.Apply | None:
@@ -43,3 +22,12 @@ def bf16_arithmetic(scalar: Scalar) -> sc.Apply | None:
 def needed_by(scalar: Scalar) -> tuple[Scalar, ...]:
     """The values that a scalar's code names."""
     return (bf16_arithmetic(scalar) or scalar).operands
+
+
+def before_rounding(value: Scalar) -> Scalar:
+    """The float that a narrow value is rounded from, or else the value. Packing rounds two in one instruction."""
+    match value:
+        case sc.Convert(bitwise=False, operands=(source,)) if is_narrow_float(value.dtype):
+            if compute_dtype(source.dtype) == torch.float32 and not bf16_arithmetic(value):
+                return source
+    return value

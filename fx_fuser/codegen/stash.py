@@ -16,6 +16,7 @@ from fx_fuser.codegen.sweep import Sink
 from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.layout import flatten
 from fx_fuser.ir.loop.scalars import Scalar
+from fx_fuser.schedule.pairing import fills_a_pack
 from fx_fuser.schedule.resources import stash_bytes
 from fx_fuser.schedule.reuse import stashed_values
 
@@ -26,6 +27,7 @@ class Stash(Sink):
     def __init__(self, frame: Frame) -> None:
         self._frame, self._values, self._builder = frame, frame.values, frame.values.builder
         self._layout = Layout.whole(frame.walks)
+        self._copies, self._elements = Layout(copies=self._layout.copies), Layout(elements=self._layout.elements)
         self._filling: dict[Scalar, str] = {}
         self._places: dict[Scalar, Code] = {}
         along = frame.along(frame.nest.row_axes)
@@ -35,28 +37,51 @@ class Stash(Sink):
             array = self._builder.shared_array("stash", "u32", size)
             offset = flatten([walk.step for walk in along], steps) * (size // 4 // prod(steps))
             self._places[value] = code("&{}[{}]", array, self._values.index(offset))
+        whole_words = self._places if self._elements.count % 2 == 0 else ()
+        self._in_packs = {value for value in whole_words if fills_a_pack(value, frame.tile, frame.tile.cursors)}
 
     @contextmanager
     def step(self, number: int) -> Iterator[None]:
         """Around one step of a pass."""
-        count, threads = self._layout.count, self._frame.schedule.threads
-        for value, place in self._places.items():
-            name = self._builder.fresh("kept")
-            if number == 1:
-                self._builder.add(Declare(register_type(value.dtype), name, (count,)))
-                self._filling[value] = name
-            else:
-                packed = code("read_stash<{}, {}, {}>({})", C_NAMES[value.dtype], count, threads, place)
-                self._builder.add(Declare("auto", name, value=packed))
-                self._values.hold(value, self._frame.tile, Code(f"{name}[{self._layout.place}]"))
+        self.roots = list(self._places) if number == 1 else []
+        self.packed = [value for value in self.roots if value in self._in_packs]
+        self._filling = {value: self._declare(value) for value in self.roots}
+        for value in self._places if number > 1 else ():
+            self._offer(value)
         self._frame.loads.stashed = frozenset(self._places if number > 1 else ())
         yield
-        for value, gathered in self._filling.items():
-            packed = code("repack<{}>({})", C_NAMES[value.dtype], gathered)
+        for value, name in self._filling.items():
+            packed = name if value in self.packed else code("repack<{}>({})", C_NAMES[value.dtype], name)
+            threads = self._frame.schedule.threads
             self._builder.add(Call(code("write_stash<{}>({}, {})", threads, self._places[value], packed)))
-        self._filling, self._frame.loads.stashed = {}, frozenset()
+        self._frame.loads.stashed = frozenset()
 
     def take(self) -> None:
-        for value, gathered in self._filling.items():
-            entry = Code(f"{gathered}[{self._layout.place}]")
-            self._builder.add(Assign(entry, self._values.of(value, self._frame.tile)))
+        for value, name in self._filling.items():
+            if value not in self.packed:
+                entry = Code(f"{name}[{self._layout.place}]")
+                self._builder.add(Assign(entry, self._values.of(value, self._frame.tile)))
+
+    def close(self) -> None:
+        for value in self.packed:
+            pack = self._values.pack_of(value, self._frame.tile)
+            self._builder.add(Call(code("put_vector({}, {}, {})", self._filling[value], str(self._copies.place), pack)))
+
+    def _declare(self, value: Scalar) -> str:
+        name, count = self._builder.fresh("kept"), self._layout.count
+        if value in self.packed:
+            self._builder.add(Declare(f"Pack<{C_NAMES[value.dtype]}, {count}>", name))
+        else:
+            self._builder.add(Declare(register_type(value.dtype), name, (count,)))
+        return name
+
+    def _offer(self, value: Scalar) -> None:
+        """Read a value's step back, and hold it."""
+        frame, name, count = self._frame, self._builder.fresh("kept"), self._layout.count
+        arguments = C_NAMES[value.dtype], count, frame.schedule.threads, self._places[value]
+        self._builder.add(Declare("auto", name, value=code("read_stash<{}, {}, {}>({})", *arguments)))
+        if value in self._in_packs:
+            vector = Code(f"vector_at<{self._elements.count}>({name}, {self._copies.place})")
+            self._values.hold_pack(value, frame.tile, vector, self._elements.place)
+        else:
+            self._values.hold(value, frame.tile, Code(f"{name}[{self._layout.place}]"))

@@ -90,7 +90,7 @@ class Publish:
     """A statement that writes to a shared array, for other threads to read."""
 
     array: str
-    statement: Call
+    statement: Call | Collect
 
 
 @dataclass(frozen=True, slots=True)

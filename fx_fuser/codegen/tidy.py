@@ -24,7 +24,6 @@ def with_barriers(statements: Sequence[Statement]) -> Statements:
     """
     published: set[str] = set()
     result: list[Statement] = []
-    after_peers = None  # the place after the last statement that reads another block's memory
     for statement in statements:
         collected = [x for x in _within(statement) if isinstance(x, st.Collect) and x.array in published]
         if collected:
@@ -34,13 +33,16 @@ def with_barriers(statements: Sequence[Statement]) -> Statements:
             statement = replace(statement, body=with_barriers(statement.body))
         result.append(statement)
         published |= _left_published(statement)
-        if collected and collected[0].reach == "cluster":
-            after_peers = len(result)
-        elif after_peers == len(result) - 1 and isinstance(statement, st.Collect):
-            after_peers += 1
-    if after_peers is not None:
-        result.insert(after_peers, st.Barrier("cluster", "no block may exit while another reads its shared memory"))
     return tuple(result)
+
+
+def with_cluster_exit(statements: Sequence[Statement]) -> Statements:
+    """The statements, ending with a wait for the whole cluster if blocks read each other's shared memory."""
+    inside = (x for statement in statements for x in _within(statement))
+    if not any(isinstance(x, st.Collect) and x.reach == "cluster" for x in inside):
+        return tuple(statements)
+    why = st.Comment("No block may exit while another reads its shared memory")
+    return *statements, why, st.Call(Code("meet_cluster()"))
 
 
 def with_shared_offsets(statements: Sequence[Statement]) -> tuple[Statements, int]:
@@ -57,6 +59,8 @@ def with_shared_offsets(statements: Sequence[Statement]) -> tuple[Statements, in
 def _within(statement: Statement) -> Iterator[Statement]:
     """The statement and all that it holds, in order."""
     yield statement
+    if isinstance(statement, st.Publish):
+        yield statement.statement
     if isinstance(statement, Compound):
         for inner in statement.body:
             yield from _within(inner)

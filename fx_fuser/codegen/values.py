@@ -10,7 +10,7 @@ import torch
 from fx_fuser.codegen.builder import Builder, Scoped
 from fx_fuser.codegen.fragment import Fragment
 from fx_fuser.codegen.indices import IndexPrinter
-from fx_fuser.codegen.narrow import bf16_arithmetic, is_exact, needed_by
+from fx_fuser.codegen.narrow import bf16_arithmetic, needed_by
 from fx_fuser.codegen.parameters import Parameters, register_type
 from fx_fuser.codegen.statements import Call, Code, Declare, code, joined
 from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, is_narrow_float
@@ -18,6 +18,7 @@ from fx_fuser.ir.index import Index
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.scalars import Scalar
 from fx_fuser.ir.traversal import postorder
+from fx_fuser.schedule.pairing import is_exact
 from fx_fuser.schedule.tile import Run, Tile
 
 
@@ -71,6 +72,7 @@ class Values:
         self._known = Scoped[Scalar, Code](builder)
         self._provided = Scoped[Scalar, Code](builder)
         self._held = Scoped[tuple[Tile, Scalar], Code](builder)
+        self._in_packs = Scoped[tuple[Tile, Scalar], Code](builder)
         self.index = IndexPrinter(index_type, builder, parameters, self._known.__getitem__)
 
     def provide(self, result: sc.Accumulate | sc.Prefix, entry: Code) -> None:
@@ -80,6 +82,17 @@ class Values:
     def hold(self, scalar: Scalar, tile: Tile, entry: Code) -> None:
         """Say that an array has this scalar for each of a tile's positions, so that it need not be computed."""
         self._held[tile, scalar] = entry
+
+    def hold_pack(self, scalar: Scalar, tile: Tile, pack: Code, element: Index) -> None:
+        """`hold` for a 16-bit float whose current vector is a `Pack`, which can be used whole."""
+        self._in_packs[tile, scalar] = pack
+        self.hold(scalar, tile, code("{}[{}]", pack, str(element)))
+
+    def has_pack(self, scalar: Scalar, tile: Tile) -> bool:
+        return self._in_packs.get((tile, scalar)) is not None
+
+    def pack_of(self, scalar: Scalar, tile: Tile) -> Code:
+        return self._in_packs[tile, scalar]
 
     def is_held(self, scalar: Scalar, tile: Tile) -> bool:
         return self._held.get((tile, scalar)) is not None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fx_fuser.codegen.indices import IndexPrinter
-from fx_fuser.codegen.statements import Code, For, Scope, code, joined, variable
+from fx_fuser.codegen.statements import Call, Code, Declare, For, If, Scope, code, joined, variable
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.schedule.schedule import Tiling
@@ -122,16 +122,33 @@ class Walk:
             yield
 
     @contextmanager
+    def if_at_step(self, step: Index) -> Iterator[None]:
+        """`at_step`, but skipped if the block has no such step."""
+        with self.index.builder.inside(If(self.index.nonnegative(self.count - 1 - self.first(step)))):
+            self._bind_slot(step)
+            yield
+
+    @contextmanager
     def steps(self) -> Iterator[None]:
         if not self.tiling.loops:
             yield
             return
         left = self.step_count - 1 - self.step if self.lockstep else self.count - 1 - self.first(self.step)
-        tests = [Code(f"{self.step} < {self.tiling.steps}")] * self.adjoining + [self.index.nonnegative(left)]
+        tests = [self._has_step] * self.adjoining + [self.index.nonnegative(left)]
         loop = For(self.index.type, str(self.step), _ZERO, joined(" && ", tests), unrolled=False)
         with self.index.builder.inside(loop):
             self.open()
             yield
+
+    @contextmanager
+    def all_steps(self, after_each: Call) -> Iterator[None]:
+        """`steps`, in which every block makes a call as many times as the tiling has steps, even if it ends sooner."""
+        builder = self.index.builder
+        with builder.inside(For(self.index.type, str(self.step), _ZERO, self._has_step, unrolled=False)):
+            with builder.inside(If(self.index.nonnegative(self.count - 1 - self.first(self.step)))):
+                self.open()
+                yield
+            builder.add(after_each)
 
     @contextmanager
     def copies(self, positioned: bool = True) -> Iterator[None]:
@@ -142,6 +159,13 @@ class Walk:
 
     def elements(self) -> AbstractContextManager[None]:
         return self._unrolled(self.element, self.tiling.vector)
+
+    @contextmanager
+    def first_element(self) -> Iterator[None]:
+        """A block in which the thread stands on the first element of its vector."""
+        with self.index.builder.inside(Scope(), ix.symbols(self.element)):
+            self.index.builder.add(Declare("const int", str(self.element), value=_ZERO))
+            yield
 
     @contextmanager
     def edges(self) -> Iterator[None]:
@@ -162,6 +186,10 @@ class Walk:
         if self.adjoining and self.tiling.steps:
             return (self.block * self.tiling.steps + step) * self.tiling.tile
         return (step * self.tiling.block_count + self.block) * self.tiling.tile
+
+    @property
+    def _has_step(self) -> Code:
+        return Code(f"{self.step} < {self.tiling.steps}")
 
     def _counter(self, role: str, count: Index) -> Index:
         return 0 if count == 1 else ix.axis_symbol(f"{self.name}_{role}", count).expr

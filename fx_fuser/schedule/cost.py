@@ -60,7 +60,7 @@ class Usage:
     trips: float = 0  # to global memory, one after the other
     steps: int = 1  # of its loops, in all passes
     late_loads: float = 0  # of a thread, that ptxas starts only when others of their step have arrived
-    peer_reads: float = 0  # of a warp's states, from the other blocks of its cluster
+    peer_reads: float = 0  # of a word by a warp, from the other blocks of its cluster
     barriers: float = 0
     cluster_barriers: float = 0
     cluster: int = 1
@@ -171,7 +171,8 @@ class _Tally:
         patched = {access: patch for patch in patches for access in patch.accesses}
         for stream in work.streams:
             self._runs(stream, patched.get(stream.leader))
-        usage.registers = max(usage.registers, _SPARE_REGISTERS + keeps * sum(map(self._in_step, work.kept)))
+        kept = sum(self._in_step(variation) * registers for variation, registers in work.kept)
+        usage.registers = max(usage.registers, _SPARE_REGISTERS + keeps * kept)
         usage.registers += _PATCH_REGISTERS * bool(patches)
         self._teams()
         for patch in patches:
@@ -214,16 +215,17 @@ class _Tally:
                 usage.barriers += times * 2 * bool(shape.slots)
                 continue
             times = held * (1 if level is nest.columns else self._rows)
-            reads = 0 if not shape.slots else -(-met // shape.lanes) + shuffles if shape.lanes > 1 and met > 8 else met
+            adds_up = shape.adds_up(held)
+            reads = 1 + shape.blocks / shape.lanes if adds_up else shape.reads * bool(shape.slots)
             for state in level.states:
                 words = -(-state_bytes(state) // 4)
                 usage.registers += held * words
                 usage.instructions += times * (shuffles + reads) * (words + merge_instructions(state.reducer))
                 usage.turns += times * (shuffles + reads) * words * usage.warps
-                usage.peer_reads += held * shape.blocks * (shape.blocks > 1) * usage.warps
+                usage.peer_reads += held * words * shape.slots * shape.blocks * (shape.blocks > 1) / WARP
             meetings = times // held * len({state.depth for state in level.states}) * bool(shape.slots)
-            usage.barriers, usage.cluster = usage.barriers + meetings, max(usage.cluster, shape.blocks)
-            usage.cluster_barriers += (meetings + 1) * (shape.blocks > 1)
+            usage.barriers, usage.cluster = usage.barriers + meetings * (1 + adds_up), max(usage.cluster, shape.blocks)
+            usage.cluster_barriers += meetings * (shape.blocks > 1)
             is_split = any(n > 1 for t, n in zip(self._tilings, self._blocks, strict=True) if t.within(level.axes))
             if is_split and not self._schedule.cluster:
                 results = self._schedule.threads // shape.size * held
@@ -246,7 +248,7 @@ class _Tally:
         for run, variation in stream.runs.items():
             moves = run.length // run.width * self._times(variation)
             if is_load:
-                ahead = 2.5 if self._schedule.prefetch else 1
+                ahead = 2.5 if self._schedule.prefetch and self._schedule.stages == 1 else 1
                 is_late = patch and (self._nest.passes == 1 or self._walks_again)  # read one unrolled copy at a time
                 held = self._in_step(variation) / (prod(tiling.unroll for tiling in self._tilings) if is_late else 1)
                 usage.registers += ahead * held * max(run.length // run.width, run.length * size / 4)
@@ -259,6 +261,9 @@ class _Tally:
             again = 1 if self._is_staged(stream) else passes
             usage.instructions += again * (moves + self._times(variation) * (1 + 2 * is_ragged)) + passes - again
             usage.turns += passes * moves * usage.warps * max(lines[run.width], run.width * size / 4)
+            if is_load and self._schedule.prefetch and self._schedule.stages > 1:  # through a ring
+                usage.instructions += 2 * moves
+                usage.turns += 2 * moves * usage.warps * max(1, run.width * size / 4)
             if not is_load:  # each request goes to L2 as it is
                 sharing = prod(t.threads for t, v in zip(self._tilings, variation, strict=True) if not v)
                 requests = moves * max(1, usage.warps / sharing)
@@ -331,7 +336,7 @@ class _Tally:
             usage.dram_bytes += (
                 least if whole < target.l2_bytes // _STAYS_IN_L2 else max(*sizes, least)
             ) / usage.blocks
-        usage.trips += trips / 2 if self._schedule.prefetch else trips
+        usage.trips += trips / (1 + self._schedule.stages) if self._schedule.prefetch else trips
 
     def _unused(self, stream: Stream, box: Sequence[int], granule: int) -> float:
         """The bytes of the granules that a stream touches within a box, less its own. Windows count a word twice."""

@@ -14,7 +14,8 @@ _ASYNC_BYTES = 4  # the least that `cp.async` copies
 def residences(nest: Nest, schedule: Schedule, tile: Tile) -> dict[Run, Residence]:
     """The runs that do not simply go to registers, each with where it waits."""
     chosen = dict(schedule.residences)
-    flagged = [Residence.STAGED] * schedule.staged + [Residence.NEXT_ROW] * schedule.prefetch
+    ahead = [Residence.NEXT_ROWS] * (schedule.stages > 1) + [Residence.NEXT_ROW]
+    flagged = [Residence.STAGED] * schedule.staged + ahead * schedule.prefetch
     found: dict[Run, Residence] = {}
     for load in nest.part.find(Load) if chosen or flagged else ():
         wishes = [chosen[load.buffer]] if load.buffer in chosen else flagged
@@ -55,15 +56,21 @@ def _is_possible(residence: Residence, load: Load, nest: Nest, schedule: Schedul
         case Residence.NEXT_ROW:
             rows = rows_tiling(nest, schedule)
             return is_plain and any(cursor.tiling is rows and cursor.slot in run.needs for cursor in tile.cursors)
+        case Residence.NEXT_ROWS:
+            is_alone = not loops_along_rows(nest, schedule)  # its copies must be the only ones that a thread waits for
+            return is_alone and _can_copy(run) and _is_possible(Residence.NEXT_ROW, load, nest, schedule, tile)
         case Residence.NEXT_STEP:
             return _streams(load, nest, schedule, tile)
         case Residence.NEXT_STRIP:
             return is_plain and schedule.feed is not None and load.depth == 0 and bool(run.needs)
         case Residence.RING:
-            can_copy = run.width * run.buffer.dtype.itemsize >= _ASYNC_BYTES or lies_in_one_word(run)
-            return can_copy and load.mask is TRUE and _streams(load, nest, schedule, tile)
+            return _can_copy(run) and load.mask is TRUE and _streams(load, nest, schedule, tile)
         case _:
             assert_never(residence)
+
+
+def _can_copy(run: Run) -> bool:
+    return run.width * run.buffer.dtype.itemsize >= _ASYNC_BYTES or lies_in_one_word(run)
 
 
 def _streams(load: Load, nest: Nest, schedule: Schedule, tile: Tile) -> bool:

@@ -36,12 +36,16 @@ def shared_bytes(nest: Nest, schedule: Schedule, patches: Sequence[Patch] | None
             kept[-2] = fragments.received(kept[-2])
         sets = 2 if schedule.persistent_blocks or any(tiling.loops for tiling in kept) else 1
         held = prod(tiling.unroll * tiling.vector for tiling in kept)
-        sizes.append(sets * held * team_shape(schedule, state.over).slots * state_bytes(state))
+        shape = team_shape(schedule, state.over)
+        sizes.append(sets * held * shape.slots * state_bytes(state))
+        sizes.append(shape.adds_up(held) * held * shape.threads // shape.size * state_bytes(state))
     sizes += [patch.bytes for patch in (patches_of(nest, schedule) if patches is None else patches)]
     sizes += [stash_bytes(value, nest, schedule) for value in stashed_values(nest)] if schedule.stashes else []
-    if schedule.staged or any(residence is not Residence.PATCH for _, residence in schedule.residences):
+    has_ring = schedule.prefetch and schedule.stages > 1
+    if schedule.staged or has_ring or any(residence is not Residence.PATCH for _, residence in schedule.residences):
         tile = Tile(nest.part, cursors_of(schedule.tilings, schedule.names))
-        steps = {Residence.STAGED: schedule.tilings[-1].steps or 1, Residence.RING: schedule.stages}
+        steps = dict.fromkeys((Residence.RING, Residence.NEXT_ROWS), schedule.stages)
+        steps[Residence.STAGED] = schedule.tilings[-1].steps or 1
         for run, residence in residences(nest, schedule, tile).items():
             sizes.append(steps.get(residence, 0) * packs_in_step(run, tile) * schedule.threads * pack_bytes(run))
     return sum(size + -size % VECTOR_BYTES for size in sizes)

@@ -11,8 +11,21 @@ from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.nest import Nest
 from fx_fuser.ir.loop.scalars import Accumulate, Scalar
 from fx_fuser.ir.traversal import postorder
+from fx_fuser.schedule.pairing import fills_a_pack
+from fx_fuser.schedule.tile import Tile
 
 _STASHED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def kept_values(nest: Nest, tile: Tile, recompute: bool) -> dict[int, list[Scalar]]:
+    """For each pass over a row in registers, the values that it leaves there for a later one.
+
+    With `recompute` those are only packs that take the place of loads, as `x + y` does of `x` and `y`.
+    """
+    if not recompute:
+        return reused_values(nest)
+    computed = [value for value in stashed_values(nest) if not isinstance(value, sc.Load)]
+    return {1: computed} if all(fills_a_pack(value, tile, tile.cursors) for value in computed) else {}
 
 
 def reused_values(nest: Nest) -> dict[int, list[Scalar]]:

@@ -81,7 +81,8 @@ class Residence(Enum):
     REGISTERS = "registers"  # loaded where it is first needed; a row that takes several steps is loaded in each pass
     STAGED = "staged"  # a row that takes several steps waits in shared memory for all its passes
     NEXT_ROW = "a row ahead"  # loaded into registers while the row before is worked on
-    NEXT_STEP = "a step ahead"  # likewise, one step ahead along the row
+    NEXT_ROWS = "rows ahead"  # copied to shared memory, `Schedule.stages` rows ahead
+    NEXT_STEP = "a step ahead"  # loaded into registers, one step ahead along the row
     NEXT_STRIP = "a strip ahead"  # likewise, while a tile is multiplied or the strip before is finished
     RING = "in a ring"  # copied to shared memory, `Schedule.stages` steps ahead along the row
     PATCH = "in a patch"  # the block moves it through shared memory in the tensor's own order: see patches.py
@@ -133,7 +134,7 @@ class Schedule:
     occupancy: int = 0  # blocks per SM that the register count must allow
     algorithm: Algorithm = Algorithm.FEWEST_PASSES
     residences: tuple[tuple[Buffer, Residence], ...] = ()  # for single operands, before `staged` and `prefetch`
-    stages: int = 1  # of a ring
+    stages: int = 1  # of a ring. With several, `prefetch` asks for `Residence.NEXT_ROWS`.
     persistent_blocks: int | None = None  # launch only so many, each of which walks over several tiles
     filler: bool = False  # its blocks are brief, so in a shared launch they go last and fill the gaps
     tensor_cores: bool = False  # a matmul's sums are taken by `mma.sync`: see fragments.py
@@ -186,6 +187,7 @@ class Schedule:
         patched = sum(residence is Residence.PATCH for _, residence in self.residences)
         flags += [f"{patched} in patches"] if patched else []
         has_ring = Residence.RING in dict(self.residences).values() or self.feed is Feed.TMA
+        has_ring |= self.prefetch and self.stages > 1
         flags += [f"a ring of {self.stages} steps"] * has_ring
         flags += [f"bands of {self.band} tiles"] * (self.band != BAND)
         lines = [f"  {name}: {tiling}" for name, tiling in zip(self.names, self.tilings, strict=True)]

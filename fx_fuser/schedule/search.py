@@ -31,9 +31,11 @@ _POINTS = (16, 4)  # for each thread and step, to start with
 _STRETCHES = (LINE_BYTES, SECTOR_BYTES)
 _ROW_BYTES = 32 << 10  # of its rows that a block holds, to start with
 _MAX_VECTOR = 32
+_MAX_ODD_VECTOR = 16
 _MAX_POINTS = 64
 _MAX_COLUMNS = 24  # whose states one thread carries
 _MAX_CODE = 3000  # scalars in a thread's unrolled step, which sets the time to build
+_STAGES = (1, 2, 3)
 _DESCENTS = 2
 _MAX_AXES = 6
 _LEAST_GAIN = 0.995  # for which a change is kept
@@ -65,6 +67,7 @@ class _Choices:
     recompute: bool = False
     stashes: bool = False
     crowd: int = 4  # blocks for each SM, where they loop down columns
+    stages: int = 1  # rows that they then load ahead
 
     def changing(self, place: int, **counts: int) -> "_Choices":
         side = self.sides[place]._replace(**counts)  # type: ignore[arg-type]
@@ -162,8 +165,9 @@ class _Search:
         first = next(place for place, axes in enumerate(groups) if lead in axes)
         crossing = frozenset(x.buffer for x in problem.major if problem.innermost(x) is not lead)
         widest = gcd(VECTOR_BYTES // problem.major[0].dtype.itemsize, *(k for _, k in ix.terms(extent([lead]))))
-        # A scan needs neighbours in one thread, even where only a patch can bring them: 7 for a row of 49.
-        odd = [n for n in range(3, _MAX_VECTOR, 2) if lead is problem.part.scanned and ix.divides(n, extent([lead]))]
+        # Neighbours in one thread share its work, even where only a patch can bring them: 7 for a row of 49.
+        longest = _MAX_VECTOR if lead is problem.part.scanned else _MAX_ODD_VECTOR * (widest < 4)
+        odd = [n for n in range(3, longest, 2) if ix.divides(n, extent([lead]))]
         for vector in dict.fromkeys((widest, min(2, widest), *odd[-1:])):
             sides = [_Side(axes, box[axes[-1]], vector if axes[-1] is lead else 1) for axes in groups]
             for doubling in range(_THREADS.bit_length() - 1):
@@ -194,6 +198,7 @@ class _Search:
         yield replace(choices, stashes=not choices.stashes)
         crowds = (choices.crowd + 1, choices.crowd - 1, 2 * choices.crowd) if self._nest.columns else ()
         yield from (replace(choices, crowd=crowd) for crowd in crowds if crowd)
+        yield from (replace(choices, stages=count) for count in _STAGES if self._nest.columns)
         yield from (replace(choices, patched=choices.patched ^ {buffer}) for buffer in self._buffers)
         for place, (axes, length, vector, threads, blocks) in enumerate(sides):
             yield change(place, length=self._length(axes))
@@ -240,6 +245,7 @@ class _Search:
             recompute=choices.recompute and in_registers and nest.passes > 1,
             stashes=choices.stashes and nest.passes > 1 and any(tiling.loops for tiling in along),
             prefetch=bool(nest.columns) and not choices.patched,
+            stages=1 if choices.patched else choices.stages,
             algorithm=Algorithm.LEAST_ARITHMETIC if in_registers and nest.passes > 1 else Algorithm.FEWEST_PASSES,
             residences=tuple((buffer, Residence.PATCH) for buffer in self._buffers if buffer in choices.patched),
         )

@@ -7,6 +7,8 @@ from fx_fuser.ir.index import Symbol
 from fx_fuser.schedule.schedule import Schedule
 from fx_fuser.target import WARP
 
+_WORTH_A_BARRIER = 16  # reads of shared memory by each thread
+
 
 @dataclass(frozen=True, slots=True)
 class TeamShape:
@@ -30,6 +32,16 @@ class TeamShape:
     def slots(self) -> int:
         """How many states the block's teams put in shared memory to meet, or 0 if shuffles reach every member."""
         return self.threads // self.lanes if self.size > self.lanes or self.blocks > 1 else 0
+
+    @property
+    def reads(self) -> int:
+        """The loads and shuffles by which a member collects one state from the slots."""
+        warps = self.size // self.lanes
+        return -(-warps // self.lanes) + self.lanes.bit_length() - 1 if self.lanes > 1 and warps > 8 else warps
+
+    def adds_up(self, held: int) -> bool:
+        """Whether the block reads each slot once and publishes the totals. That takes a second barrier."""
+        return self.blocks > 1 or (self.slots > 0 and held > 1 and held * (self.reads - 2) >= _WORTH_A_BARRIER)
 
 
 def team_shape(schedule: Schedule, over: frozenset[Symbol]) -> TeamShape:

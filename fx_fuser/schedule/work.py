@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import pairwise
 
+import torch
+
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.dtypes import is_narrow_float
 from fx_fuser.ir.facts import Facts
@@ -14,13 +16,13 @@ from fx_fuser.ir.loop.nest import Nest
 from fx_fuser.ir.loop.scalars import Access, Accumulate, Scalar
 from fx_fuser.ir.reducers import SOFTMAX, WELFORD, Reducer
 from fx_fuser.plan.access import strides_of
+from fx_fuser.schedule.pairing import HALVES, fills_a_pack, is_paired, paired_operands
 from fx_fuser.schedule.reuse import needed_after, reused_values, roots_of, stashed_values
 from fx_fuser.schedule.schedule import Tiling
 from fx_fuser.schedule.tile import Run, Tile, cursors_of
 
 _NEAR = 16  # elements; offsets this close are served by the same sectors
 _RANDOM = 1 << 40  # added to a stride, it keeps the alignment and makes neighbours far apart
-_BRANCHING = 20  # instructions, from which an op has a slow path
 _DIVISION = 3  # instructions, by a constant
 _SHARED_DIVISION = 4  # instructions for each element, where a vector is divided by one number
 
@@ -47,7 +49,7 @@ class Work:
 
     once: Mapping[Variation, float]  # if values are kept from one pass to the next
     in_each_pass: Mapping[Variation, float]  # if they are not
-    kept: Sequence[Variation]  # the most values that would be kept at once
+    kept: Sequence[tuple[Variation, float]]  # the most values that would be kept at once, and the registers for each
     streams: Sequence[Stream]
 
 
@@ -66,16 +68,12 @@ def work_of(nest: Nest, tilings: Sequence[Tiling], stashes: bool, facts: Facts) 
         once[key := variation(needs)] += instructions
         in_each_pass[key] += instructions * passes
 
+    narrow = _narrow_instructions(tile)
     for scalar in nest.part.scalars:
         is_taken_in = isinstance(scalar, Accumulate) and scalar.over
         needs = frozenset[Symbol]().union(*(tile.needs[x] for x in (scalar.operands if is_taken_in else [scalar])))
-        if (
-            isinstance(scalar, sc.Apply)
-            and scalar.op.cost >= _BRANCHING
-            and any(c.element in needs for c in tile.cursors)
-        ):
-            needs |= {cursor.slot for cursor in tile.cursors}  # its unrolled copies do not share it
-        count(needs, _instructions(scalar, tile), 1 if is_taken_in or not scalar.axes & nest.row_axes else uses[scalar])
+        instructions = narrow[scalar] if scalar in narrow else _instructions(scalar, tile)
+        count(needs, instructions, 1 if is_taken_in or not scalar.axes & nest.row_axes else uses[scalar])
     starts = [tile.place[x][0].start if isinstance(x, Access) else index for x, index in tile.index.items()]
     for division in {atom for index in starts for atom in _divisions(index)}:
         is_shift = isinstance(division.right, int) and division.right.bit_count() == 1
@@ -89,7 +87,8 @@ def work_of(nest: Nest, tilings: Sequence[Tiling], stashes: bool, facts: Facts) 
         runs = {run: variation(run.needs) for run, _ in map(tile.place.__getitem__, group)}
         rounds = 1 + any(isinstance(x, sc.Load) for x in sc.reachable(group[0].operands[1:]))
         streams.append(Stream(group[0], _strides(group[0], facts), *_spread(group), runs, uses[group[0]] or 1, rounds))
-    kept = [variation(tile.needs[value]) for value in max(reused_values(nest).values(), key=len, default=[])]
+    most = max(reused_values(nest).values(), key=len, default=[])
+    kept = [(variation(tile.needs[x]), 0.5 if fills_a_pack(x, tile, tile.cursors) else 1) for x in most]
     return Work(once, in_each_pass, kept, streams)
 
 
@@ -104,6 +103,24 @@ def _uses(nest: Nest, stashed: Sequence[Scalar]) -> Counter[Scalar]:
     for number in range(2, nest.passes + 1):
         uses.update(x for x in needed_after(roots_of(nest, number), stashed) if x not in stashed)
     return uses
+
+
+def _narrow_instructions(tile: Tile) -> dict[Scalar, float]:
+    """`_instructions` for 16-bit floats and the ops on them. Pairs share each, unless an element is needed as a float."""
+    halves = [x for x in tile.part.scalars if x.dtype in HALVES and isinstance(x, sc.Load | sc.Convert)]
+    paired = {x for x in halves if is_paired(x, tile, tile.cursors)}
+    ops = {x.operands[0] for x in halves if x in paired or (x.dtype == torch.bfloat16 and paired_operands(x))}
+    on_packs = {x.operands[0] for x in paired}
+    operands = (x for user in tile.part.scalars if user not in on_packs for x in user.operands)
+    widened = {x.operands[0] for x in operands if isinstance(x, sc.Convert)}
+    share = 0.5 if any(cursor.element for cursor in tile.cursors) else 1
+
+    def count(x: Scalar) -> float:
+        if isinstance(x, sc.Load) or x in paired:
+            return share * (x in paired) + (x in widened)
+        return share if x not in widened else 1 + (x.dtype == torch.float16)
+
+    return dict.fromkeys(ops, 0.0) | {x: count(x) for x in halves}
 
 
 def _instructions(scalar: Scalar, tile: Tile) -> float:
@@ -126,7 +143,7 @@ def _instructions(scalar: Scalar, tile: Tile) -> float:
             return 2
         case Accumulate(reducer=reducer, over=over):
             is_batch = reducer.batches and last.tiling.vector >= 4 and last.tiling.within(over)
-            return len(scalar.terms) * merge_instructions(reducer) * (0.6 if is_batch else 1)
+            return len(scalar.terms) * merge_instructions(reducer) * (0.6 if is_batch else 0.8 if reducer.batches else 1)
     return 0
 
 

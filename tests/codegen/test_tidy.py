@@ -2,7 +2,7 @@
 
 from fx_fuser.codegen import statements as st
 from fx_fuser.codegen.statements import Code, code, variable
-from fx_fuser.codegen.tidy import with_barriers, with_shared_offsets, without_dead_code
+from fx_fuser.codegen.tidy import with_barriers, with_cluster_exit, with_shared_offsets, without_dead_code
 
 A, B = st.Let("int", "a", Code("1")), st.Let("int", "b", code("{} + 1", variable("a")))
 PUBLISH = st.Publish("slots", st.Call(Code("publish(sum, slots)")))
@@ -53,8 +53,14 @@ def test_arrays_that_are_published_together_share_one_barrier():
 
 
 def test_a_cluster_also_waits_after_its_blocks_have_read_each_other():
-    _, before, _, after, last = with_barriers([PUBLISH, collect("cluster"), use("sum")])
-    assert (before, after.reach, last) == (st.Barrier("cluster"), "cluster", use("sum"))
+    _, before, *_, last = with_cluster_exit(with_barriers([PUBLISH, collect("cluster"), use("sum")]))
+    assert (before, last) == (st.Barrier("cluster"), st.Call(Code("meet_cluster()")))
+    assert with_cluster_exit([PUBLISH, collect("block")]) == (PUBLISH, collect("block"))
+
+
+def test_a_statement_that_collects_and_publishes_has_a_barrier_on_both_sides():
+    add_up, read = st.Publish("totals", collect("cluster")), collect("block", "totals")
+    assert with_barriers([PUBLISH, add_up, read]) == (PUBLISH, st.Barrier("cluster"), add_up, st.Barrier("block"), read)
 
 
 def test_shared_arrays_follow_each_other_at_multiples_of_16_bytes():

@@ -12,10 +12,10 @@ from fx_fuser.codegen.collectives.base import Collective
 from fx_fuser.codegen.collectives.team import Team
 from fx_fuser.codegen.fragment import Layout
 from fx_fuser.codegen.frame import Frame
+from fx_fuser.codegen.narrow import before_rounding
 from fx_fuser.codegen.pairs import Field, Formula, Leaf, as_leaf, formula_of
 from fx_fuser.codegen.prefetch import Viewpoint
 from fx_fuser.codegen.statements import Assign, Call, Code, Declare, If, code
-from fx_fuser.codegen.stores import before_rounding
 from fx_fuser.codegen.sweep import Sink
 from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk

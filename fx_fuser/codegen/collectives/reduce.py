@@ -13,6 +13,7 @@ from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.index import Index
 from fx_fuser.ir.loop.nest import Reducing
 from fx_fuser.ir.loop.scalars import Accumulate, Scalar
+from fx_fuser.ir.reducers import WELFORD
 from fx_fuser.schedule.tile import Tile
 
 
@@ -77,7 +78,9 @@ class Accumulator(Sink):
         if not vectors or vectors != [self._walks[-1]]:
             return
         for state in self._states:
-            if vectors[0].tiling.within(state.over) and state.reducer.batches and not state.merges:
+            is_along = vectors[0].tiling.within(state.over)
+            is_batch = state.reducer.batches if is_along else state.reducer is WELFORD and len(state.terms) == 1
+            if is_batch and not state.merges:
                 types = [register_type(state.dtype), *[self._values.index.type] * state.reducer.finds_position]
                 arrays = {self._builder.fresh("batch"): c_type for c_type in types}
                 for name, c_type in arrays.items():
@@ -93,13 +96,18 @@ class Accumulator(Sink):
                     for array, operand in zip(self._batches[state], operands, strict=True):
                         self._builder.add(Assign(code("{}[{}]", array, place), operand))
                 else:
-                    self._add(state, operands)
+                    self._call(state, take_in(state, self._values.of(state, self._tile), operands))
 
     def close(self) -> None:
         for state, arrays in self._batches.items():
-            self._add(state, arrays)
+            if self._walks[-1].tiling.within(state.over):
+                self._call(state, take_in(state, self._values.of(state, self._tile), arrays))
+                continue
+            with self._walks[-1].first_element():  # each element has a state of its own
+                first, c_type = self._values.of(state, self._tile), self._values.state_type(state)
+                self._call(state, code("{}::add_across(&{}, {})", c_type, first, *arrays))
 
-    def _add(self, state: Accumulate, term: Sequence[Code]) -> None:
+    def _call(self, state: Accumulate, call: Code) -> None:
+        """Make a call that changes a state, in the threads that stand within its axes."""
         live = [walk.live for walk in self._walks if walk.live and walk.tiling.within(state.over)]
-        call = take_in(state, self._values.of(state, self._tile), term)
         self._builder.add(Call(call, when=joined(" && ", live) if live else None))

@@ -22,6 +22,7 @@ class Scans(Collective, Sink):
     def __init__(self, frame: Frame, level: Scanning) -> None:
         super().__init__(frame)
         self._level, self._rows = level, Layout.whole(frame.across(level.axes))
+        self.roots = [prefix.operands[0] for prefix in level.prefixes]
         self._variables: dict[Prefix, tuple[str, str]] = {}  # each prefix's carry, and its shared slots
 
     def begin_pass(self, number: int) -> None:

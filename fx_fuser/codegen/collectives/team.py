@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fx_fuser.codegen.collectives.base import team_type
 from fx_fuser.codegen.fragment import Layout
 from fx_fuser.codegen.frame import Frame
-from fx_fuser.codegen.statements import Assign, Call, Code, Collect, Declare, Publish, Reach, code
+from fx_fuser.codegen.statements import Assign, Call, Code, Collect, Declare, Publish, code
 from fx_fuser.codegen.stores import Writer
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.index import Index
@@ -50,23 +50,39 @@ class Team:
                     self._builder.add(Call(code("{}::combine({})", self._type, entry)))
             return
 
-        offset = (lap % 2 * layout.count + layout.place) * shape.slots
+        first = lap % 2 * layout.count * shape.slots
         count = (2 if lap else 1) * layout.count * shape.slots
         arrays = [
             self._builder.shared_array("slots", self._values.state_type(x), count * state_bytes(x)) for x in states
         ]
-        places = [code("{} + {}", array, self._values.index(offset)) if offset else Code(array) for array in arrays]
-        reach: Reach = "cluster" if shape.blocks > 1 else "block"
+        places = [self._within(array, first + layout.place * shape.slots) for array in arrays]
         with layout.each(positioned=False):
             for entry, array, place in zip(entries, arrays, places, strict=True):
                 self._builder.add(Publish(array, Call(code("{}::publish({}, {})", self._type, entry, place))))
+        if shape.adds_up(layout.count):
+            wholes = [self._add_up(state, array, first) for state, array in zip(states, arrays, strict=True)]
+        else:
+            to_all = str(for_all or self._checks_results).lower()
+            calls = (code("{}::collect({}, {})", self._type, place, to_all) for place in places)
+            wholes = list(zip(arrays, calls, strict=True))
         with layout.each(positioned=False):
-            for entry, array, place in zip(entries, arrays, places, strict=True):
-                whole = code("{}::collect({}, {})", self._type, place, str(for_all or self._checks_results).lower())
-                self._builder.add(Collect(array, reach, Assign(entry, whole)))
+            for entry, (array, whole) in zip(entries, wholes, strict=True):
+                self._builder.add(Collect(array, "block", Assign(entry, whole)))
 
     def store_results(self, first: Sequence[Index]) -> None:
         """Make the level's stores, in the one member in which all the digits `first` are zero."""
         leads = [code("{} == 0", self._values.index(digit)) for digit in first if digit]
         writer = Writer(self._values, self._level.stores, self._frame.tile, self._kept, leads)
         self._frame.sweep(self._frame.tile, self._kept, [writer])
+
+    def _add_up(self, state: Accumulate, slots: str, first: Index) -> tuple[str, Code]:
+        """Make the totals of a state's slots. Return their array, and the code that reads the current one."""
+        shape, held = self._shape, self._layout.count
+        size = held * shape.threads // shape.size * state_bytes(state)
+        totals = self._builder.shared_array("totals", self._values.state_type(state), size)
+        call = Call(code("{}::add_up<{}>({}, {})", self._type, held, self._within(slots, first), totals))
+        self._builder.add(Publish(totals, Collect(slots, "cluster" if shape.blocks > 1 else "block", call)))
+        return totals, code("{}::total({}, {})", self._type, totals, self._values.index(self._layout.place))
+
+    def _within(self, array: str, offset: Index) -> Code:
+        return code("{} + {}", array, self._values.index(offset)) if offset else Code(array)

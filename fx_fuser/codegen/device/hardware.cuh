@@ -34,6 +34,13 @@ FXF_DEVICE void sync_cluster() {
 #endif
 }
 
+// Waits for the whole cluster, but orders no memory, and so does not wait for this thread's stores.
+FXF_DEVICE void meet_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
 // Waits until the previous kernel has finished, and its stores are visible.
 FXF_DEVICE void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
@@ -293,6 +300,21 @@ FXF_DEVICE float min_or_nan(float a, float b) {
   float result;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
+}
+
+// The same for two bf16 or two f16 at once.
+template <bool BF16>
+FXF_DEVICE u32 max_pair_or_nan(u32 a, u32 b) {
+  if constexpr (BF16) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+template <bool BF16>
+FXF_DEVICE u32 min_pair_or_nan(u32 a, u32 b) {
+  if constexpr (BF16) asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 struct WideProduct {

@@ -27,40 +27,26 @@ FXF_DEVICE Field field(const Pack<T, N>& pack, int i, int shift) {
 
 namespace element {
 
-// The arithmetic of two bf16 or two f16 in one register.
-template <class T>
-struct Halves {
-  static constexpr bool is_bf16 = same<T, bf16>;
-  static constexpr u32 BOTH = 0x10001, MINUS = 0x8000 * BOTH, ONE = (is_bf16 ? 0x3f80 : 0x3c00) * BOTH;
+// Two integers of WIDTH bits as a pair of T, each plus BIAS. One of eight bits has no bias.
+template <class T, int WIDTH, bool SIGNED, int BIAS>
+FXF_DEVICE u32 from_fields(Field low, Field high) {
+  using H = Halves<T>;
   // The power of two whose last place is worth 1: 128 or 1024. Adding a small integer to its bits adds to its value.
-  static constexpr u32 ANCHOR = (is_bf16 ? 0x4300 : 0x6400) * BOTH;
-
-  static FXF_DEVICE u32 fma(u32 a, u32 b, u32 c) {
-    if constexpr (is_bf16) return hardware::fma_bf16x2(a, b, c);
-    else return hardware::fma_f16x2(a, b, c);
+  constexpr u32 BOTH = H::BOTH, ANCHOR = (H::is_bf16 ? 0x4300 : 0x6400) * BOTH;
+  // Fields of one word that start alike within their bytes share the shift.
+  const u32 bytes = hardware::pick_bytes(low.word >> low.shift % 8, high.word >> high.shift % 8,
+                                         low.shift / 8 * 0x11 + (4 + high.shift / 8) * 0x1100);
+  constexpr u32 SIGN = SIGNED << (WIDTH - 1);  // flipping it adds as much
+  if constexpr (WIDTH < 8 || !H::is_bf16) {
+    const u32 raised = hardware::mask_and_flip(bytes, ((1 << WIDTH) - 1) * BOTH, ANCHOR | SIGN * BOTH);
+    return H::sub(raised, ANCHOR + (SIGN - BIAS) * BOTH);
+  } else {
+    // A bf16 has room for only seven bits. The eighth, put in the anchor's exponent, doubles it from 128 to 256.
+    const u32 seven = hardware::mask_and_flip(bytes, 127 * BOTH, ANCHOR);
+    const u32 eighth = hardware::mask_and_flip(bytes, 128 * BOTH, ANCHOR);
+    return SIGNED ? H::sub(seven, eighth) : H::add(seven, H::sub(eighth, ANCHOR + 128 * BOTH));
   }
-  static FXF_DEVICE u32 add(u32 a, u32 b) { return fma(a, ONE, b); }
-  static FXF_DEVICE u32 sub(u32 a, u32 b) { return fma(b, ONE | MINUS, a); }
-  static FXF_DEVICE u32 mul(u32 a, u32 b) { return fma(a, b, MINUS); }
-
-  // Two integers of WIDTH bits, each plus BIAS. One of eight bits has no bias.
-  template <int WIDTH, bool SIGNED, int BIAS>
-  static FXF_DEVICE u32 from_fields(Field low, Field high) {
-    // Fields of one word that start alike within their bytes share the shift.
-    const u32 bytes = hardware::pick_bytes(low.word >> low.shift % 8, high.word >> high.shift % 8,
-                                           low.shift / 8 * 0x11 + (4 + high.shift / 8) * 0x1100);
-    constexpr u32 SIGN = SIGNED << (WIDTH - 1);  // flipping it adds as much
-    if constexpr (WIDTH < 8 || !is_bf16) {
-      const u32 raised = hardware::mask_and_flip(bytes, ((1 << WIDTH) - 1) * BOTH, ANCHOR | SIGN * BOTH);
-      return sub(raised, ANCHOR + (SIGN - BIAS) * BOTH);
-    } else {
-      // A bf16 has room for only seven bits. The eighth, put in the anchor's exponent, doubles it from 128 to 256.
-      const u32 seven = hardware::mask_and_flip(bytes, 127 * BOTH, ANCHOR);
-      const u32 eighth = hardware::mask_and_flip(bytes, 128 * BOTH, ANCHOR);
-      return SIGNED ? sub(seven, eighth) : add(seven, sub(eighth, ANCHOR + 128 * BOTH));
-    }
-  }
-};
+}
 
 }  // namespace element
 
@@ -88,7 +74,6 @@ struct Pairs {
 // Values as pairs of T, padded with zeros to whole instructions. They are Ts, floats to round, or fields of integers.
 template <class T, int WIDTH = 0, bool SIGNED = false, int BIAS = 0, class Given, int N, int K>
 FXF_DEVICE Pairs<T, N, (K + 3) / 4 * 2> pairs(const Given (&xs)[N][K]) {
-  using Halves = element::Halves<T>;
   Pairs<T, N, (K + 3) / 4 * 2> result;
 #pragma unroll
   for (int n = 0; n < N; ++n) {
@@ -97,7 +82,7 @@ FXF_DEVICE Pairs<T, N, (K + 3) / 4 * 2> pairs(const Given (&xs)[N][K]) {
       const Given low = k < K ? xs[n][k] : Given{}, high = k + 1 < K ? xs[n][k + 1] : Given{};
       u32& pair = result.words[n][k / 2];
       if constexpr (element::same<Given, float>) pair = element::round_pair<T>(low, high);
-      else if constexpr (element::same<Given, Field>) pair = Halves::template from_fields<WIDTH, SIGNED, BIAS>(low, high);
+      else if constexpr (element::same<Given, Field>) pair = element::from_fields<T, WIDTH, SIGNED, BIAS>(low, high);
       else pair = low.bits | static_cast<u32>(high.bits) << 16;
     }
   }

@@ -77,6 +77,17 @@ struct Welford {
     m2 = fma(before, x - mean, m2);
   }
 
+  // An element for each of N states that have taken in equally many, and so share the reciprocal.
+  template <int N>
+  static FXF_DEVICE void add_across(Welford* states, const T (&xs)[N]) {
+    const T count = states[0].count + 1, share = fast_reciprocal(count);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const T before = xs[i] - states[i].mean, mean = fma(before, share, states[i].mean);
+      states[i] = {count, mean, fma(before, xs[i] - mean, states[i].m2)};
+    }
+  }
+
   template <int N>
   FXF_DEVICE void add(const T (&xs)[N]) {
     Welford batch{T(N)};
@@ -119,13 +130,27 @@ struct OnlineSoftmax {
     for (int i = 0; i < N; ++i) sum += fast_exp(xs[i] - shift);
   }
 
-  FXF_DEVICE void add(T x) { merge({x, 1}); }
+  // Of the two factors that a merge would need, one is 1. Between equal infinities the gap is NaN, and counts as endless.
+  FXF_DEVICE void add(T x) {
+    const T factor = fast_exp(larger(-fabs(x - max), lowest<T>()));
+    sum = x > max ? fma(sum, factor, T(1)) : sum + factor;
+    max = maximum(max, x);
+  }
 
   FXF_DEVICE void merge(OnlineSoftmax other) {
     const T shift = raise(maximum(max, other.max));
     sum = fma(other.sum, fast_exp(other.max - shift), sum);
   }
 };
+
+namespace element {
+
+// The largest power of two that exceeds neither, or 1.
+FXF_DEVICE constexpr int power_of_two_within(int a, int b) {
+  return a < 2 || b < 2 ? 1 : 2 * power_of_two_within(a / 2, b / 2);
+}
+
+}  // namespace element
 
 // SIZE threads, STRIDE apart in a block of THREADS, and those in the same places of the other BLOCKS of a cluster.
 // Each of its WARPS warps holds LANES members. Those combine by shuffles, and the warps meet in shared memory.
@@ -134,7 +159,7 @@ template <int SIZE, int STRIDE, int THREADS, int BLOCKS = 1>
 struct Team {
   static constexpr int ROOM = 32 % STRIDE == 0 ? 32 / STRIDE : 1;
   static constexpr int LANES = (SIZE & -SIZE) < ROOM ? (SIZE & -SIZE) : ROOM;
-  static constexpr int WARPS = SIZE / LANES;
+  static constexpr int WARPS = SIZE / LANES, TEAMS = THREADS / SIZE;
 
   static FXF_DEVICE u32 thread() { return thread_index(); }
   static FXF_DEVICE u32 member() { return thread() / STRIDE % SIZE; }
@@ -166,22 +191,50 @@ struct Team {
   // The whole team's state, once a barrier has followed `publish`. Only the first warp's members get it unless `for_all`.
   template <class State>
   static FXF_DEVICE State collect(const State* slots, bool for_all) {
-    constexpr int COUNT = WARPS * BLOCKS;
-    constexpr bool SHARE_WORK = LANES > 1 && COUNT > 8;
+    constexpr bool SHARE_WORK = LANES > 1 && WARPS > 8;
     constexpr int STEP = SHARE_WORK ? LANES : 1;
     State state;
     if (for_all || member() < LANES) {
 #pragma unroll
-      for (int first = 0; first < COUNT; first += STEP) {
+      for (int first = 0; first < WARPS; first += STEP) {
         const u32 i = first + member() % STEP;
-        if (first + STEP > COUNT && i >= COUNT) continue;
-        const State* source = slots + slot(i % WARPS);
-        if constexpr (BLOCKS > 1) take(state, load_from_peer(source, i / WARPS), first == 0);
-        else take(state, load_shared(source), first == 0);
+        if (first + STEP <= WARPS || i < WARPS) take(state, load_shared(slots + slot(i)), first == 0);
       }
     }
     if constexpr (SHARE_WORK) combine(state);
     return state;
+  }
+
+  // In place of `collect`, for a cluster or for members that each hold HELD states: the block's threads share the slots
+  // out, so that each is read once. A few neighbouring lanes make one total, which `total` reads after a barrier.
+  template <int HELD, class State>
+  static FXF_DEVICE void add_up(const State* slots, State* totals) {
+    constexpr int TOTALS = HELD * TEAMS, COUNT = WARPS * BLOCKS;
+    constexpr int HELPERS = element::power_of_two_within(THREADS / TOTALS, COUNT < 32 ? COUNT : 32), ACROSS = 32 / HELPERS;
+    const u32 helper = thread() % 32 / ACROSS;
+#pragma unroll
+    for (int first = 0; first < TOTALS; first += THREADS / HELPERS) {
+      const u32 of_warp = first + thread() / 32 * ACROSS, wanted = of_warp + thread() % ACROSS;
+      if (of_warp >= TOTALS) break;
+      const u32 own = wanted < TOTALS ? wanted : TOTALS - 1;
+      const State* sources = slots + own / STRIDE * WARPS * STRIDE + own % STRIDE;
+      State state;
+#pragma unroll
+      for (int turn = 0; turn < COUNT; turn += HELPERS) {
+        const u32 i = turn + helper;
+        if (turn + HELPERS > COUNT && i >= COUNT) continue;
+        if constexpr (BLOCKS > 1) take(state, load_from_peer(sources + i % WARPS * STRIDE, i / WARPS), turn == 0);
+        else take(state, load_shared(sources + i * STRIDE), turn == 0);
+      }
+#pragma unroll
+      for (int distance = 16; distance >= ACROSS; distance /= 2) state.merge(shuffle_xor(state, distance));
+      if (helper == 0 && wanted < TOTALS) store_shared(totals + own, state);
+    }
+  }
+
+  template <class State>
+  static FXF_DEVICE State total(const State* totals, int held) {
+    return load_shared(totals + held * TEAMS + thread() / (STRIDE * SIZE) * STRIDE + thread() % STRIDE);
   }
 
   // Replaces each element by the result of `carry`, all earlier members' elements, and this member's up to it.

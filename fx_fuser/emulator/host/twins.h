@@ -29,6 +29,7 @@ inline void assume(bool fact) {
 inline void sync_warp(int line = __builtin_LINE()) { fxf_sync_warp(line); }
 inline void sync_block(int line = __builtin_LINE()) { fxf_sync_block(line); }
 inline void sync_cluster(int line = __builtin_LINE()) { fxf_sync_cluster(line); }
+inline void meet_cluster(int line = __builtin_LINE()) { fxf_sync_cluster(line); }
 inline void wait_for_predecessor() {}
 inline void release_successor() {}
 inline void await_predecessor() {}
@@ -211,6 +212,20 @@ inline u32 to_f16(float x) {
 
 inline u32 to_f16x2(float low, float high) { return to_f16(low) | to_f16(high) << 16; }
 inline u32 to_bf16x2(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
+
+template <bool BF16>
+u32 max_pair_or_nan(u32 a, u32 b) {
+  const auto widen = BF16 ? from_bf16 : from_f16;
+  const auto half = [=](int at) { return max_or_nan(widen(a >> at), widen(b >> at)); };
+  return (BF16 ? to_bf16x2 : to_f16x2)(half(0), half(16));
+}
+
+template <bool BF16>
+u32 min_pair_or_nan(u32 a, u32 b) {
+  const auto widen = BF16 ? from_bf16 : from_f16;
+  const auto half = [=](int at) { return min_or_nan(widen(a >> at), widen(b >> at)); };
+  return (BF16 ? to_bf16x2 : to_f16x2)(half(0), half(16));
+}
 
 // It rounds twice, which makes no difference to a plain sum or product.
 inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {

@@ -258,6 +258,8 @@ def apply(name: str, *operands: Scalar) -> Scalar:
             return FALSE
         if TRUE in operands or operands[0] is operands[1]:
             return operands[operands[0] is TRUE]
+    if name in ("mul", "div") and isinstance(operands[1], Const) and operands[1].value == 1:
+        return operands[0]
     if name == "eq" and operands[0].dtype == torch.int64:
         operands = _without_shared_position(*operands)
     return Apply(op.result or operands[0].dtype, operands, op)
