@@ -27,6 +27,7 @@ _UNSPOKEN = re.compile(
 )
 _MATMUL = re.compile(r"(add)?(mm|mv)|b(add)?b?mm|dot|matmul|linear")  # these lead a name, since they take the time
 _WIDTH = 112
+_ROUNDS = 256  # in which interleaved parts take turns
 # A kernel's first line, by whether its parts do their own waiting, and whether its successor may start early.
 _HANDSHAKES = {
     (False, True): "  await_predecessor();\n",
@@ -40,7 +41,7 @@ _KERNEL = """namespace fxf {{
 
 {preamble}extern "C" __global__ void __launch_bounds__({bounds}) $name(
 {parameters}) {{
-{handshake}  const int block = block_index();
+{handshake}  const int block = {block};
 {code}
 }}
 
@@ -71,6 +72,8 @@ class _Entry:
     code: str
     signature: str
     arguments: list[Source]
+    blocks: Index
+    block: str = "block_index()"
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +113,7 @@ def _groups(bodies: Sequence[Body], facts: Facts) -> Iterator[list[Body]]:
     kinds: dict[object, list[Body]] = {}
     for place, body in enumerate(bodies):
         greedy = body.shared_bytes > _LIGHT_SHARED_BYTES and facts.hint(body.schedule.blocks) > 256
-        appetite = body.shared_bytes.bit_length() if greedy else 0
+        appetite = "any" if body.schedule.interleaved else body.shared_bytes.bit_length() if greedy else 0
         alone = body.cluster > 1 or body.nest.columns is not None or body.schedule.feed
         kinds.setdefault(place if alone else (body.schedule.threads, appetite), []).append(body)
     for kind in kinds.values():
@@ -154,6 +157,7 @@ def _launch(bodies: Sequence[Body], labels: Mapping[Node, str], releases: bool) 
             handshake=_HANDSHAKES[any(body.waits_itself for body in bodies), releases],
             bounds=f"{threads}, {occupancy}" if occupancy else threads,
             parameters=_wrapped(entry.parameters),
+            block=entry.block,
             code=entry.code,
         )
     )
@@ -162,13 +166,14 @@ def _launch(bodies: Sequence[Body], labels: Mapping[Node, str], releases: bool) 
     source = template.substitute(name=name, parts=f"parts_{digest}")
     shared_bytes = max(body.shared_bytes for body in bodies)
     kernel = Kernel(name, source, entry.signature, threads, shared_bytes, bodies[0].cluster)
-    return Launch(kernel, ix.total(body.schedule.blocks for body in bodies), tuple(entry.arguments), tuple(bodies))
+    return Launch(kernel, entry.blocks, tuple(entry.arguments), tuple(bodies))
 
 
 def _single(body: Body, labels: Mapping[Node, str]) -> _Entry:
     signature = "".join(parameter.format for parameter in body.parameters)
     sources = [parameter.source for parameter in body.parameters]
-    return _Entry(_comment(body, labels), list(map(str, body.parameters)), body.text, signature, sources)
+    parameters = list(map(str, body.parameters))
+    return _Entry(_comment(body, labels), parameters, body.text, signature, sources, body.schedule.blocks)
 
 
 def _dispatch(bodies: Sequence[Body], labels: Mapping[Node, str]) -> _Entry:
@@ -195,7 +200,12 @@ def _dispatch(bodies: Sequence[Body], labels: Mapping[Node, str]) -> _Entry:
             arguments.append(SizeSource(end))
     comment = f"// {len(bodies)} independent parts, each in its own range of blocks.\n"
     preamble = f"namespace $parts {{\n\n{functions}}}  // namespace $parts\n\n{comment}"
-    return _Entry(preamble, parameters, "\n".join(cases), signature, arguments)
+    entry = _Entry(preamble, parameters, "\n".join(cases), signature, arguments, end)
+    if not all(body.schedule.interleaved for body in bodies):
+        return entry
+    slots = ix.total(ix.ceil_div(body.schedule.blocks, _ROUNDS) for body in bodies)
+    tables = ", ".join(f"table{number}" for number in range(len(cases)))
+    return replace(entry, blocks=_ROUNDS * slots, block=f"interleaved<{_ROUNDS}>(block_index(), {tables})")
 
 
 def _wrapped(parameters: Sequence[str]) -> str:

@@ -38,10 +38,10 @@ def _holds(dtype: torch.dtype, number: bool | int | float) -> bool:
 def paired_operands(scalar: Scalar) -> tuple[Scalar, ...]:
     """The operands of the op that this scalar rounds, if one instruction on 16-bit floats does both. Else none."""
     match scalar:
-        case sc.Convert(
-            dtype=torch.bfloat16 | torch.float16, bitwise=False, operands=(sc.Apply(op=op, dtype=torch.float32) as wide,)
-        ) if op.name in _PAIRED_OPS and all(is_exact(operand, scalar.dtype) for operand in wide.operands):
-            return wide.operands
+        case sc.Convert(bitwise=False, operands=(sc.Apply(op=op, dtype=torch.float32) as wide,)):
+            is_known = scalar.dtype in HALVES and op.name in _PAIRED_OPS
+            if is_known and all(is_exact(operand, scalar.dtype) for operand in wide.operands):
+                return wide.operands
     return ()
 
 

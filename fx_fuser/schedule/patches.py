@@ -149,7 +149,7 @@ def lanes_of(tilings: Sequence[Tiling]) -> list[int]:
     counts, room = [], WARP
     for tiling in reversed(tilings):
         counts.append(min(room, tiling.threads))
-        room = max(1, room // tiling.threads)
+        room = max(1, round(room / tiling.threads))
     return counts[::-1]
 
 

@@ -57,8 +57,7 @@ def _is_possible(residence: Residence, load: Load, nest: Nest, schedule: Schedul
             rows = rows_tiling(nest, schedule)
             return is_plain and any(cursor.tiling is rows and cursor.slot in run.needs for cursor in tile.cursors)
         case Residence.NEXT_ROWS:
-            is_alone = not loops_along_rows(nest, schedule)  # its copies must be the only ones that a thread waits for
-            return is_alone and _can_copy(run) and _is_possible(Residence.NEXT_ROW, load, nest, schedule, tile)
+            return _can_copy(run) and _is_possible(Residence.NEXT_ROW, load, nest, schedule, tile)
         case Residence.NEXT_STEP:
             return _streams(load, nest, schedule, tile)
         case Residence.NEXT_STRIP:

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from math import prod
+from math import gcd, prod
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.index import Index, Symbol
 from fx_fuser.ir.loop.nest import Nest, Refusal, nest_of
 from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.ir.loop.scalars import Buffer
-from fx_fuser.target import PANEL
+from fx_fuser.target import PANEL, WARP
 
 STRIP_ROWS = 16  # what one warp holds of a `wgmma`'s 64
 BAND = 8
@@ -137,6 +137,7 @@ class Schedule:
     stages: int = 1  # of a ring. With several, `prefetch` asks for `Residence.NEXT_ROWS`.
     persistent_blocks: int | None = None  # launch only so many, each of which walks over several tiles
     filler: bool = False  # its blocks are brief, so in a shared launch they go last and fill the gaps
+    interleaved: bool = False  # its blocks take turns with those of other such parts, whose stores lie between its own
     tensor_cores: bool = False  # a matmul's sums are taken by `mma.sync`: see fragments.py
     feed: Feed | None = None  # for a part with products. The tilings then describe one warp's strip: see panels.py
     band: int = BAND  # with a feed, the rows of tiles that take each column together, and so read its operand once
@@ -180,7 +181,7 @@ class Schedule:
         )
 
     def __str__(self) -> str:
-        named = ("cluster", "staged", "stashes", "recompute", "prefetch", "backwards", "banded")
+        named = ("cluster", "staged", "stashes", "recompute", "prefetch", "backwards", "banded", "interleaved")
         flags = [name for name in named if getattr(self, name)]
         flags += ["tensor cores"] * self.tensor_cores + ([self.feed.value] if self.feed else [])
         flags += [f"{self.persistent_blocks} persistent blocks"] if self.persistent_blocks else []
@@ -213,3 +214,14 @@ def team_width(vectors: int, widest: int) -> int:
     while across > 8 and -vectors % across > vectors // 8:
         across //= 2
     return across
+
+
+def whole_rows(vectors: int, threads: int) -> tuple[int, int] | None:
+    """The threads down and across of a block of about `threads` that takes short rows whole, with none idle.
+
+    A row of 18 vectors gives 16 x 18. It is None where a power of two does as well, or the block would be too large.
+    """
+    across, least = team_width(vectors, WARP), WARP // gcd(WARP, vectors)
+    if -vectors % across <= vectors // 8 or vectors * least > 2 * threads:
+        return None
+    return max(1, round(threads / (vectors * least))) * least, vectors

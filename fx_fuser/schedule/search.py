@@ -26,7 +26,7 @@ from fx_fuser.schedule.teams import thread_digits
 from fx_fuser.target import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 
 _THREADS = 256  # to start with
-_BLOCKS = range(64, 512 + 1)  # the sizes worth trying
+_BLOCKS = range(64, 512 + 1, WARP)  # the sizes worth trying
 _POINTS = (16, 4)  # for each thread and step, to start with
 _STRETCHES = (LINE_BYTES, SECTOR_BYTES)
 _ROW_BYTES = 32 << 10  # of its rows that a block holds, to start with
@@ -218,8 +218,20 @@ class _Search:
                 moved = change(more, threads=2 * a.threads).changing(fewer, threads=b.threads // 2)
                 yield moved
                 yield moved.changing(more, length=2 * a.length).changing(fewer, length=-(-b.length // 2))
+            yield from self._across_whole(choices, more, fewer)
             if b.length > 1:
                 yield change(more, length=2 * a.length).changing(fewer, length=-(-b.length // 2))
+
+    def _across_whole(self, choices: _Choices, place: int, other: int) -> Iterator[_Choices]:
+        """With a thread for each vector of one side, such as 18, and along another as many as fill whole warps."""
+        side, beside = choices.sides[place], choices.sides[other]
+        count = self._length(side.axes) // side.vector
+        if count.bit_count() > 1 and count < 2 * WARP and count != side.threads and side.blocks == 1:
+            rest = count * prod(x.threads for x in choices.sides) // (side.threads * beside.threads)
+            unroll = -(-beside.length // beside.threads) * -(-side.length // (side.vector * side.threads))
+            whole = choices.changing(place, length=count * side.vector, threads=count)
+            for threads in (WARP // gcd(WARP, rest) * times for times in (1, 2, 4)):
+                yield whole.changing(other, length=threads * unroll, threads=threads)
 
     def _schedule(self, choices: _Choices) -> Schedule | None:
         """The schedule that the choices stand for, or None if they are not valid or not sensible."""

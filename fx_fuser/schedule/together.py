@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fx_fuser.ir.loop.matmul import roles_of
 from fx_fuser.ir.loop.nest import Scanning
+from fx_fuser.ir.loop.part import extent
 from fx_fuser.ir.loop.scalars import Buffer
 from fx_fuser.plan.access import traffic
 from fx_fuser.schedule.problem import Problem
@@ -13,6 +14,7 @@ from fx_fuser.schedule.schedule import Schedule
 Chooser = Callable[[Problem], Schedule]
 
 _SHAREABLE_BLOCKS = (64, 128, 256)
+_SHORT_STRETCH = 1 << 10  # bytes
 
 
 def choose_together(problems: Sequence[Problem], choose: Chooser) -> list[Schedule]:
@@ -36,7 +38,25 @@ def choose_together(problems: Sequence[Problem], choose: Chooser) -> list[Schedu
         )
         if threads is None and chosen[place].threads in _SHAREABLE_BLOCKS:
             threads = chosen[place].threads
-    return [chosen[place] for place in range(len(problems))]
+    return [
+        replace(chosen[place], interleaved=True) if _shares_bursts(problem, problems) else chosen[place]
+        for place, problem in enumerate(problems)
+    ]
+
+
+def _shares_bursts(problem: Problem, wave: Sequence[Problem]) -> bool:
+    """Whether it is one of several parts that write a large tensor in short stretches, as a scan and its padding do.
+
+    One after the other, each would make DRAM read and rewrite the bursts at its ends. Together they meet in L2.
+    """
+    facts = problem.facts
+    for buffer in problem.part.writes:
+        writers = [other for other in wave if buffer in other.part.writes and other.order]
+        stretches = (facts.hint(extent(x.order[-1:])) * buffer.dtype.itemsize for x in writers if not x.part.reads)
+        is_large = facts.hint(buffer.span) * buffer.dtype.itemsize > problem.target.l2_bytes // 2
+        if is_large and len(writers) > 1 and any(size < _SHORT_STRETCH for size in stretches):
+            return True
+    return False
 
 
 class Directions:

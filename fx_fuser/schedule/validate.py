@@ -216,7 +216,7 @@ def _check_peeling(nest: Nest, schedule: Schedule) -> None:
 def _check_residences(nest: Nest, schedule: Schedule) -> None:
     asked = {residence for _, residence in schedule.residences}
     *others, last = schedule.tilings
-    if (schedule.prefetch or Residence.NEXT_ROW in asked) and rows_tiling(nest, schedule):
+    if (schedule.prefetch or asked & {Residence.NEXT_ROW, Residence.NEXT_ROWS}) and rows_tiling(nest, schedule):
         # The next row is loaded at the top of the loop over the rows, before any loop along it, or any edge.
         _require(not loops_along_rows(nest, schedule), "to be prefetched, a row must fit in one step")
         _require(last.peel is None, "a prefetched row cannot be peeled")

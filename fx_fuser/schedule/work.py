@@ -106,7 +106,7 @@ def _uses(nest: Nest, stashed: Sequence[Scalar]) -> Counter[Scalar]:
 
 
 def _narrow_instructions(tile: Tile) -> dict[Scalar, float]:
-    """`_instructions` for 16-bit floats and the ops on them. Pairs share each, unless an element is needed as a float."""
+    """`_instructions` for 16-bit floats and the ops on them. A pair shares one, and widening takes another."""
     halves = [x for x in tile.part.scalars if x.dtype in HALVES and isinstance(x, sc.Load | sc.Convert)]
     paired = {x for x in halves if is_paired(x, tile, tile.cursors)}
     ops = {x.operands[0] for x in halves if x in paired or (x.dtype == torch.bfloat16 and paired_operands(x))}
@@ -143,7 +143,8 @@ def _instructions(scalar: Scalar, tile: Tile) -> float:
             return 2
         case Accumulate(reducer=reducer, over=over):
             is_batch = reducer.batches and last.tiling.vector >= 4 and last.tiling.within(over)
-            return len(scalar.terms) * merge_instructions(reducer) * (0.6 if is_batch else 0.8 if reducer.batches else 1)
+            share = 0.6 if is_batch else 0.8 if reducer.batches else 1
+            return len(scalar.terms) * merge_instructions(reducer) * share
     return 0
 
 

@@ -60,4 +60,31 @@ struct Parts {
   }
 };
 
+// The block whose work this one does, if the parts take turns: in each of ROUNDS rounds, each does its next share. A
+// part has as many slots in a round as its largest share. A block in a spare slot gets one that no table holds.
+template <int ROUNDS, class... Tables>
+FXF_DEVICE int interleaved(int launched, const Tables&... tables) {
+  const auto each_part = [&](auto visit) {
+    const auto of_table = [&](const auto& table) {
+#pragma unroll
+      for (int i = 0; i + 1 < int(sizeof table.bounds / sizeof(int)); ++i) {
+        const u32 count = table.bounds[i + 1] - table.bounds[i];
+        visit(table.bounds[i], count, (count + ROUNDS - 1) / ROUNDS);
+      }
+    };
+    (of_table(tables), ...);
+  };
+  u32 slots = 0;
+  each_part([&](int, u32, u32 own) { slots += own; });
+  const u64 round = launched / slots;
+  u32 slot = launched % slots;
+  int block = 0x7fffffff;
+  each_part([&](int start, u32 count, u32 own) {
+    const u32 first = round * count / ROUNDS, end = (round + 1) * count / ROUNDS;
+    if (slot < end - first) block = start + first + slot;
+    slot -= own;  // past the part that has it, this wraps around
+  });
+  return block;
+}
+
 }  // namespace fxf

@@ -8,7 +8,14 @@ from fx_fuser.ir.loop.part import address_axes, extent
 from fx_fuser.ir.loop.scalars import TRUE, Checked, Load, Lookup
 from fx_fuser.plan.access import strides_of
 from fx_fuser.schedule.problem import Problem
-from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, team_width
+from fx_fuser.schedule.schedule import (
+    Schedule,
+    Tiling,
+    power_of_two_at_least,
+    power_of_two_at_most,
+    team_width,
+    whole_rows,
+)
 from fx_fuser.target import LINE_BYTES
 
 # On an H200, 128 threads are 2-3% faster than 256, provided that a block moves 8 KB: blocks start 1.25 ns apart.
@@ -19,6 +26,7 @@ _LONG_ROW = 256
 _REVISITS = 4  # lookups of each row of a table, from which it pays to keep the table in L2
 _BAND_SHARE = 0.6  # of L2
 _ROWS_IN_FLIGHT = 4
+_TALL = 8  # tiles down an axis, of which the last may then be nearly empty
 _BROADCAST_RATIO = 2.5  # sharing broadcast operands pays once a thread loads this many times its own bytes of them
 
 
@@ -121,5 +129,8 @@ def _sharing_broadcasts(problem: Problem, elements: int, sizes: list[int]) -> It
             across = team_width(problem.facts.hint(cols.vectors), threads)
             down = min(threads // across, power_of_two_at_most(height // unroll))
             batch = Tiling(order[:place], threads=threads // (across * down))
+            shape = whole_rows(cols.vectors, 2 * _THREADS) if isinstance(cols.vectors, int) else None
+            if shape and not problem.block_threads and height >= _TALL * shape[0] * unroll:
+                batch, (down, across) = Tiling(order[:place]), shape
             rows = Tiling((order[place],), threads=down, unroll=unroll)
             yield Schedule("pointwise", (batch, rows, replace(cols, threads=across)), filler=True)

@@ -12,7 +12,14 @@ from fx_fuser.ir.loop.part import Part, extent
 from fx_fuser.plan.access import traffic
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.resources import state_bytes
-from fx_fuser.schedule.schedule import Schedule, Tiling, power_of_two_at_least, power_of_two_at_most, team_width
+from fx_fuser.schedule.schedule import (
+    Schedule,
+    Tiling,
+    power_of_two_at_least,
+    power_of_two_at_most,
+    team_width,
+    whole_rows,
+)
 from fx_fuser.target import VECTOR_BYTES, WARP
 
 _THREADS_PER_SM = 1024  # leaves each thread 64 registers
@@ -122,9 +129,12 @@ def _down_columns(
     across, threads = (team_width(width, 8), max(threads, 512)) if small else (team_width(width, WARP), threads)
     down = min(threads // across, power_of_two_at_most(capacity // width), power_of_two_at_least(height))
     across = max(across, min(128 // down, power_of_two_at_least(width)), WARP // down)
-    bands = -(-width // across)
+    if not small and cols.vectors == width and (shape := whole_rows(width, threads)) and height >= capacity // width:
+        down, across = shape
+    bands, sm_count = -(-width // across), problem.target.sm_count
+    room = max(1, capacity // sm_count // (across * down)) * sm_count // bands
     rows = Tiling(problem.among(reduced), threads=down, unroll=unroll)
-    return _spread(problem, rows, height, capacity // (bands * across * down)), replace(cols, threads=across)
+    return _spread(problem, rows, height, room), replace(cols, threads=across)
 
 
 def _within_registers(problem: Problem, reduced: frozenset[Symbol], cols: Tiling) -> Tiling:
