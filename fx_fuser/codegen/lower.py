@@ -22,7 +22,7 @@ from fx_fuser.codegen.collectives import collective_for
 from fx_fuser.codegen.frame import Frame
 from fx_fuser.codegen.grid import Grid
 from fx_fuser.codegen.indices import index_type
-from fx_fuser.codegen.loads import Loads
+from fx_fuser.codegen.loads import Loads, fetched_for
 from fx_fuser.codegen.overlap import Overlap
 from fx_fuser.codegen.parameters import Parameter, Parameters
 from fx_fuser.codegen.patches import Patches
@@ -40,7 +40,7 @@ from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.facts import Facts
 from fx_fuser.ir.loop.nest import Nest, Refusal
 from fx_fuser.ir.loop.part import Part
-from fx_fuser.ir.loop.scalars import Load
+from fx_fuser.ir.loop.scalars import TRUE, Load, Scalar
 from fx_fuser.schedule.panels import tiled_under
 from fx_fuser.schedule.patches import holds_whole_row
 from fx_fuser.schedule.residence import residences
@@ -147,6 +147,14 @@ class _Lowering:
         loads = (x for x in self.nest.part.find(Load) if self.residences.get(self.tile.place[x][0]) is residence)
         return {view.tile.place[load][0]: view for load in loads} if self.residences else {}
 
+    def _beside_staged(self, roots: Sequence[Scalar], number: int) -> dict[Run, Viewpoint]:
+        """The runs, such as a weight's, for which each step of a pass over a staged row would wait alone."""
+        needed = fetched_for(roots, self.stash.known_in(number)) if self.loads.staged else ()
+        runs = (self.tile.place[x][0] for x in needed if isinstance(x, Load) and x.operands == (TRUE,))
+        slot = self.walks[-1].cursor.slot
+        moving = (run for run in runs if slot in run.needs and not run.buffer.is_on_chip)
+        return {run: self.collective.view for run in moving if run not in self.loads.staged and run.along}
+
     @contextmanager
     def _rows(self) -> Iterator[None]:
         """The loops along the kept axes. The last of them may load rows ahead."""
@@ -170,6 +178,7 @@ class _Lowering:
                 walk.peel()
         if passes > 1:
             self.keeper.load_row(self.residences)
+            self.stash.begin_row(self.keeper.arrays)
         lap = ix.total([self.grid.lap, *(walk.step for walk in self.frame.across(self.nest.row_axes))])
         for number in range(1, passes + 1):
             if passes > 1:
@@ -194,13 +203,17 @@ class _Lowering:
             edge = Tile(self.nest.part, [*(walk.cursor for walk in others), inner.edge])
             with inner.edges():
                 self.collective.step(number, edge, others, [writer(edge, others)])
+        roots = [*self.collective.needs(number), *stores]
+        beside = RegisterPrefetch(self._beside_staged(roots, number), inner.if_at_step, self.loads, self.values)
+        beside.start()
         with ExitStack() as loops:
             for walk in along:
                 loops.enter_context(walk.steps())
+            beside.advance(inner.step)
             self.keeper.begin_step(number)
             if inner.lockstep:
                 self.ring.advance(self.grid.turn)
                 self.next_step.advance(self.grid.turn)
-            with self.stash.step(number), self.patches.around_step([*self.collective.needs(number), *stores]):
+            with self.stash.step(number), self.patches.around_step(roots):
                 sinks = [self.keeper, self.stash, writer(self.tile, self.walks)]
                 self.collective.step(number, self.tile, self.walks, sinks)

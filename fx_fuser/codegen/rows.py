@@ -16,7 +16,7 @@ from fx_fuser.ir.loop.scalars import Load, Scalar
 from fx_fuser.schedule.pairing import fills_a_pack
 from fx_fuser.schedule.residence import loops_along_rows
 from fx_fuser.schedule.resources import pack_bytes
-from fx_fuser.schedule.reuse import kept_values, needed_after, roots_of
+from fx_fuser.schedule.reuse import kept_values, later_roots, needed_after
 from fx_fuser.schedule.schedule import Residence, Schedule
 from fx_fuser.schedule.tile import Run, Tile
 
@@ -31,6 +31,7 @@ class RowKeeper(Sink):
     ) -> None:
         self._nest, self._schedule, self._tile, self._walks = nest, schedule, tile, walks
         self._loads, self._values, self._builder = loads, values, values.builder
+        self.arrays: dict[Run, str] = {}  # of the staged runs
         self._pinned: list[Fragment] = []
         self._reused: dict[int, list[Scalar]] = {}
         self._filling: dict[Scalar, Fragment] = {}
@@ -50,8 +51,7 @@ class RowKeeper(Sink):
         runs = self._loads.fetch(loads, self._tile, self._walks)
         self._reused = kept_values(self._nest, self._tile, self._schedule.recompute)
         if self._schedule.recompute:
-            later = (root for number in range(2, self._nest.passes + 1) for root in roots_of(self._nest, number))
-            needed = needed_after(later, self._reused.get(1, ()))
+            needed = needed_after(later_roots(self._nest), self._reused.get(1, ()))
             still_read = {self._tile.place[load][0] for load in needed if isinstance(load, Load)}
             self._pinned = [self._values.packs[run] for run in runs if run in still_read]
 
@@ -101,10 +101,14 @@ class RowKeeper(Sink):
         walk, threads = self._walks[-1], self._schedule.threads
         assert walk.tiling.steps is not None
         place = (walk.step * walk.tiling.unroll + walk.copy) * threads + ix.axis_symbol("thread", threads).expr
+        places, indices = {}, [operand for run in runs for operand in run.operands]
         for run in runs:
             size = walk.tiling.steps * walk.tiling.unroll * threads * pack_bytes(run)
-            row = self._builder.shared_array("staged", pack_type(run), size)
-            self._loads.staged[run] = code("&{}[{}]", row, self._values.index(place))
-        with walk.all_steps(after_each=_COMMIT), walk.copies():
-            for run in runs:
-                self._loads.copy(run, self._tile, self._loads.staged[run])
+            row = self.arrays[run] = self._builder.shared_array("staged", pack_type(run), size)
+            places[run] = code("&{}[{}]", row, self._values.index(place))
+        with walk.all_steps(after_each=_COMMIT):
+            self._loads.fetch(indices, self._tile, self._walks)
+            with walk.copies():
+                for run in runs:
+                    self._loads.copy(run, self._tile, places[run])
+        self._loads.staged |= places

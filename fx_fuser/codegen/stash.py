@@ -1,10 +1,10 @@
 """The stash: what the first pass over a long row leaves in shared memory for the others.
 
 For `softmax(silu(x) * y)` that is the product. It takes half the room of `x` and `y`, and is computed once. A thread
-reads back only what it wrote, so no barrier is needed.
+reads back only what it wrote, so no barrier is needed. In a staged row the product overwrites `x`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from math import prod
 
@@ -17,8 +17,10 @@ from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.layout import flatten
 from fx_fuser.ir.loop.scalars import Scalar
 from fx_fuser.schedule.pairing import fills_a_pack
+from fx_fuser.schedule.residence import overwritten
 from fx_fuser.schedule.resources import stash_bytes
 from fx_fuser.schedule.reuse import stashed_values
+from fx_fuser.schedule.tile import Run
 
 
 class Stash(Sink):
@@ -30,15 +32,27 @@ class Stash(Sink):
         self._copies, self._elements = Layout(copies=self._layout.copies), Layout(elements=self._layout.elements)
         self._filling: dict[Scalar, str] = {}
         self._places: dict[Scalar, Code] = {}
+        self._in_packs: set[Scalar] = set()
+
+    def begin_row(self, staged: Mapping[Run, str]) -> None:
+        """Find each value a place: an array of its own, or that of a `staged` run which it replaces."""
+        frame = self._frame
+        replaced = overwritten(frame.nest, frame.tile, staged)
         along = frame.along(frame.nest.row_axes)
         steps = [walk.tiling.steps or 1 for walk in along]
-        for value in stashed_values(frame.nest) if frame.schedule.stashes else ():
+        for value in stashed_values(frame.nest) if frame.schedule.stashes else replaced:
             size = stash_bytes(value, frame.nest, frame.schedule)
-            array = self._builder.shared_array("stash", "u32", size)
-            offset = flatten([walk.step for walk in along], steps) * (size // 4 // prod(steps))
-            self._places[value] = code("&{}[{}]", array, self._values.index(offset))
-        whole_words = self._places if self._elements.count % 2 == 0 else ()
-        self._in_packs = {value for value in whole_words if fills_a_pack(value, frame.tile, frame.tile.cursors)}
+            offset = self._values.index(flatten([walk.step for walk in along], steps) * (size // 4 // prod(steps)))
+            if value in replaced:
+                self._places[value] = code("reinterpret_cast<u32*>({}) + {}", staged[replaced[value]], offset)
+            else:
+                self._places[value] = code("&{}[{}]", self._builder.shared_array("stash", "u32", size), offset)
+            if self._elements.count % 2 == 0 and fills_a_pack(value, frame.tile, frame.tile.cursors):
+                self._in_packs.add(value)
+
+    def known_in(self, number: int) -> Collection[Scalar]:
+        """The values that a pass reads from the stash."""
+        return self._places if number > 1 else ()
 
     @contextmanager
     def step(self, number: int) -> Iterator[None]:
@@ -46,9 +60,9 @@ class Stash(Sink):
         self.roots = list(self._places) if number == 1 else []
         self.packed = [value for value in self.roots if value in self._in_packs]
         self._filling = {value: self._declare(value) for value in self.roots}
-        for value in self._places if number > 1 else ():
+        for value in self.known_in(number):
             self._offer(value)
-        self._frame.loads.stashed = frozenset(self._places if number > 1 else ())
+        self._frame.loads.stashed = frozenset(self.known_in(number))
         yield
         for value, name in self._filling.items():
             packed = name if value in self.packed else code("repack<{}>({})", C_NAMES[value.dtype], name)

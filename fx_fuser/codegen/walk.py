@@ -123,9 +123,12 @@ class Walk:
 
     @contextmanager
     def if_at_step(self, step: Index) -> Iterator[None]:
-        """`at_step`, but skipped if the block has no such step."""
-        with self.index.builder.inside(If(self.index.nonnegative(self.count - 1 - self.first(step)))):
-            self._bind_slot(step)
+        """`at_step` for a tiling that may be unrolled. It is skipped if the block has no such step."""
+        builder, index = self.index.builder, self.index
+        with builder.inside(If(index.nonnegative(self.count - 1 - self.first(step)))):
+            later = builder.let(index.type, builder.fresh("later"), index(step))
+            builder.let(index.type, self.step, later)
+            self.open()
             yield
 
     @contextmanager

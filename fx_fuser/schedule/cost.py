@@ -134,11 +134,11 @@ class Estimator:
         assert nest is not None
         key = (
             schedule.algorithm,
-            schedule.stashes,
+            stashes := schedule.stashes or schedule.staged,  # which leaves its values in the place of its loads
             *((tiling.axes, tiling.vector, tiling.peel) for tiling in schedule.tilings),
         )
         if key not in self._works:
-            self._works[key] = work_of(nest, schedule.tilings, schedule.stashes, self.facts)
+            self._works[key] = work_of(nest, schedule.tilings, stashes, self.facts)
         return nest, self._works[key]
 
     def microseconds(self, schedule: Schedule) -> float:

@@ -1,12 +1,15 @@
 """Where each run of loads waits for its use. A schedule asks, and the part's loops decide whether that can be."""
 
+from collections.abc import Collection
 from typing import assert_never
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.loop.nest import Nest, Reducing
-from fx_fuser.ir.loop.scalars import TRUE, Load, reachable
+from fx_fuser.ir.loop.scalars import TRUE, Load, Scalar, reachable
+from fx_fuser.schedule.reuse import later_roots, needed_after, stashed_values
 from fx_fuser.schedule.schedule import Residence, Schedule, Tiling
 from fx_fuser.schedule.tile import Run, Tile
+from fx_fuser.target import VECTOR_BYTES
 
 _ASYNC_BYTES = 4  # the least that `cp.async` copies
 
@@ -23,6 +26,19 @@ def residences(nest: Nest, schedule: Schedule, tile: Tile) -> dict[Run, Residenc
         if granted := next((x for x in wishes if _is_possible(x, load, nest, schedule, tile)), None):
             found.setdefault(tile.place[load][0], granted)
     return {run: residence for run, residence in found.items() if residence is not Residence.REGISTERS}
+
+
+def overwritten(nest: Nest, tile: Tile, staged: Collection[Run]) -> dict[Scalar, Run]:
+    """The values that a staged row's first pass leaves in the place of runs which only it reads, or else none.
+
+    So `silu(x) * y` replaces `x`, and is computed once. Both must be a piece of 16 bytes, as in a stash.
+    """
+    computed = [value for value in stashed_values(nest) if not isinstance(value, Load)] if staged else []
+    needed = needed_after(later_roots(nest), computed)
+    still_read = {tile.place[load][0] for load in needed if isinstance(load, Load)}
+    free = [run for run in staged if run not in still_read and run.length * run.buffer.dtype.itemsize == VECTOR_BYTES]
+    fits = all(value.dtype.itemsize * tile.cursors[-1].tiling.vector == VECTOR_BYTES for value in computed)
+    return dict(zip(computed, free, strict=False)) if fits and len(computed) <= len(free) else {}
 
 
 def lies_in_one_word(run: Run) -> bool:
@@ -52,7 +68,8 @@ def _is_possible(residence: Residence, load: Load, nest: Nest, schedule: Schedul
             return False  # patches.py lays those out, for stores as well
         case Residence.STAGED:
             is_row = nest.part.covers(load) and load.depth == 0 and run.along is not None
-            return is_plain and is_row and nest.passes > 1 and loops_along_rows(nest, schedule)
+            is_unmasked = load.mask is TRUE and not run.buffer.is_on_chip
+            return is_unmasked and is_row and nest.passes > 1 and loops_along_rows(nest, schedule)
         case Residence.NEXT_ROW:
             rows = rows_tiling(nest, schedule)
             return is_plain and any(cursor.tiling is rows and cursor.slot in run.needs for cursor in tile.cursors)

@@ -60,10 +60,9 @@ def stashed_values(nest: Nest) -> list[Scalar]:
     """
     first = set(sc.within_pass(roots_of(nest, 1)))
     everywhere = {x for x in first if x.dtype in _STASHED and x.axes.issuperset(nest.part.axes)}
-    later = [root for number in range(2, nest.passes + 1) for root in roots_of(nest, number)]
     loads = {x for x in everywhere if isinstance(x, sc.Load)}
     computed = loads | set(filter(_takes_work, everywhere))
-    choices = ([x for x in needed_after(later, ends) if x in ends] for ends in (computed, loads))
+    choices = ([x for x in needed_after(later_roots(nest), ends) if x in ends] for ends in (computed, loads))
     return min(choices, key=lambda values: sum(value.dtype.itemsize for value in values))
 
 
@@ -73,6 +72,11 @@ def roots_of(nest: Nest, number: int) -> list[Scalar]:
     if number == nest.passes:
         roots += [*nest.stores, *(x for state in nest.carried for x in state.operands)]
     return roots
+
+
+def later_roots(nest: Nest) -> list[Scalar]:
+    """Those of all the passes but the first."""
+    return [root for number in range(2, nest.passes + 1) for root in roots_of(nest, number)]
 
 
 def needed_after(roots: Iterable[Scalar], known: Collection[Scalar]) -> list[Scalar]:

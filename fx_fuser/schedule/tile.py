@@ -14,7 +14,7 @@ from fx_fuser.target import VECTOR_BYTES
 
 _MAX_RUN = 16  # neighbouring elements, for each point of a vector
 
-# A stand-in counter that every reduction's result needs, so that nothing made from one leaves the loop over the tiles.
+# A stand-in counter that every collective's result needs, so that nothing made from one leaves the loop over the tiles.
 IN_TILE = ix.axis_symbol("in_tile", 1)
 
 
@@ -88,7 +88,7 @@ class Tile:
             return _union(c.symbols for c in self.cursors if not c.tiling.within(scalar.over)) | {IN_TILE}
         needs = _union(self.needs[operand] for operand in scalar.operands)
         if isinstance(scalar, Prefix):
-            return needs | _union(cursor.symbols for cursor in self.cursors)
+            return needs | _union(cursor.symbols for cursor in self.cursors) | {IN_TILE}
         if not isinstance(scalar, Indexed):
             return needs
         index = ix.substitute(scalar.index, positions)
