@@ -28,24 +28,25 @@ class Rates:
     cluster_share: float = 0.88  # of the SMs, that large clusters can use: a cluster lies within one GPC
 
     block_start: float = 0.0006  # from one block's start to the next one's
-    next_launch: float = 1.7  # what a second kernel adds
-    fetched_twice: float = 0.39  # of the DRAM bursts that neighbouring blocks share
-    fetched_twice_in_loops: float = 0.59
-    sector: float = 0.12  # an SM's cycles for a sector to or from L2
-    line: float = 0.4  # and for each line that a load touches
-    stored_line: float = 3.9  # or that a store does
-    turn: float = 0.7  # cycles for a turn of the load/store unit
-    peer_read: float = 30  # and for a warp's read from another block's shared memory
-    issue: float = 0.26  # cycles for a warp's instruction, on a busy SM
+    next_launch: float = 2.1  # what a second kernel adds
+    fetched_twice: float = 0.15  # of the DRAM bursts that neighbouring blocks share
+    fetched_twice_in_loops: float = 0.67
+    sector: float = 0.24  # an SM's cycles for a sector to or from L2
+    line: float = 1  # and for each line that a load touches
+    stored_line: float = 3  # or that a store does
+    turn: float = 0.5  # cycles for a turn of the load/store unit
+    exposed_turns: float = 1.1  # of those cycles, that a block also waits for
+    peer_read: float = 11  # and for a warp's read from another block's shared memory
+    issue: float = 0.18  # cycles for a warp's instruction, on a busy SM
     dependent_issue: float = 2  # and from one of a warp's instructions to its next
-    trip: float = 0.42  # to global memory and back
-    step: float = 0.067  # of a loop, besides its trips
-    late_load: float = 0.032  # what each adds to a step
+    trip: float = 0.38  # to global memory and back
+    step: float = 0.05  # of a loop, besides its trips
+    late_load: float = 0.019  # what each adds to a step
     block_life: float = 0.05  # of a block that does nothing
-    barrier: float = 0.015
-    cluster_barrier: float = 2.0
-    tail: float = 0.39  # of a block's life, that the GPU takes to fill and to drain
-    overlap: float = 3.1  # the norm in which the resources' times add up: 1 would be their sum
+    barrier: float = 0.04
+    cluster_barrier: float = 2.3
+    tail: float = 0.85  # of a block's life, that the GPU takes to fill and to drain
+    overlap: float = 3.4  # the norm in which the resources' times add up: 1 would be their sum
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,14 +76,17 @@ def microseconds(usage: Usage, target: Target) -> float:
     unit = usage.turns * rates.turn + usage.peer_reads * rates.peer_read
     issue = usage.warps * usage.instructions * rates.issue
 
-    life = rates.block_life + max(unit, issue, usage.instructions * rates.dependent_issue) / rates.cycles
+    alone = max(issue, usage.instructions * rates.dependent_issue) + unit * rates.exposed_turns
+    life = rates.block_life + alone / rates.cycles
     life += usage.trips * rates.trip + usage.steps * rates.step + usage.late_loads * rates.late_load
     life += usage.barriers * rates.barrier + usage.cluster_barriers * rates.cluster_barrier
     on_busiest = ceil(blocks / (target.sm_count * (rates.cluster_share if usage.cluster > 2 else 1)))
-    on_sm = (on_busiest * cycles / rates.cycles for cycles in (crossbar, unit, issue))
-    demands = blocks * memory, *on_sm, blocks * rates.block_start, life * ceil(on_busiest / usage.resident)
+    waves = max(1, on_busiest / usage.resident)
+    on_sm = (on_busiest * cycles / rates.cycles for cycles in (crossbar, unit + issue))
+    demands = blocks * memory, *on_sm, blocks * rates.block_start, life * waves
     together = sum(time**rates.overlap for time in demands) ** (1 / rates.overlap)
-    return rates.launch + (usage.launches - 1) * rates.next_launch + together + rates.tail * life
+    tail = rates.tail * life / (usage.steps if waves == 1 else 1)  # a single wave ends together
+    return rates.launch + (usage.launches - 1) * rates.next_launch + together + tail
 
 
 def bytes_of(part: Part, facts: Facts) -> dict[tuple[type, Buffer], int]:

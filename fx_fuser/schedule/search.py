@@ -36,6 +36,7 @@ _MAX_POINTS = 64
 _MAX_COLUMNS = 24  # whose states one thread carries
 _MAX_CODE = 3000  # scalars in a thread's unrolled step, which sets the time to build
 _STAGES = (1, 2, 3)
+_ROOMY_THREADS = 1280  # on an SM, which leaves each 48 registers
 _DESCENTS = 2
 _MAX_AXES = 6
 _LEAST_GAIN = 0.995  # for which a change is kept
@@ -109,7 +110,14 @@ class _Search:
                 break
         found = [Found(time, schedule) for schedule, time in self._tried.items() if time < float("inf")]
         found.sort(key=lambda x: x.microseconds)
-        return found[:count]
+        return [Found(time, self._with_occupancy(schedule)) for time, schedule in found[:count]]
+
+    def _with_occupancy(self, schedule: Schedule) -> Schedule:
+        """Tell ptxas how many blocks of a loop the estimate counts on. It else saves registers, and loads one by one."""
+        resident = self._estimator.usage(schedule).resident
+        loads_in_loop = any(tiling.loops for tiling in schedule.tilings) and not schedule.has_patches
+        is_roomy = resident * schedule.threads <= _ROOMY_THREADS
+        return replace(schedule, occupancy=resident) if loads_in_loop and is_roomy else schedule
 
     def _descend(self, choices: _Choices) -> float:
         while True:

@@ -1,13 +1,13 @@
 """Row and column reductions of the same data in one pass, as in a norm's backward.
 
-Blocks stride over the rows. A thread keeps its columns' states in registers all the while, and a second launch
-adds up the blocks. Loading the next row ahead into registers took an RMSNorm backward of width 4096 from 135 to 103 us
-on an H200; asking L2 for it instead gave 115. Axes that neither set reduces, such as the batch of an adaptive norm's
-scale, have blocks of their own.
+Blocks stride over the rows. A thread keeps its columns' states in registers all the while, and a second launch adds up
+the blocks. The next rows wait in a ring in shared memory, so two small blocks keep an SM's loads in flight, and leave
+few partial sums. Axes that neither set reduces, such as the batch of an adaptive norm's scale, have blocks of their own.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from fx_fuser.ir.loop.nest import Refusal
 from fx_fuser.ir.loop.part import extent
@@ -15,12 +15,14 @@ from fx_fuser.ir.loop.scalars import Load
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule, Tiling
 from fx_fuser.schedule.schedulers.normalization import row_teams
-from fx_fuser.target import VECTOR_BYTES, WARP
+from fx_fuser.target import REGISTER_FILE, VECTOR_BYTES, WARP
 
-_REGISTER_FILE = 1 << 16  # 32-bit registers on an SM
 _GRAIN = 4 * WARP  # the file has four equal quarters, and a warp lies in one
-_BYTES_IN_FLIGHT = 24 << 10  # with 20 KB a lone block is 13% slower on an H200 than two blocks are
+_BYTES_IN_FLIGHT = 48 << 10  # for each SM
+_STEP_BYTES = 8 << 10  # with less in a block's step, a third block has to hide its waits
+_STAGES = (2, 4)  # the least and the most
 _SPARE_REGISTERS = 28  # for addresses, row statistics and the values in flight
+_SPARE_BYTES = 24 << 10  # of shared memory, for the rows' teams and for their statistics in the ring
 _FREE_INVARIANTS = 2  # a weight and a bias, which stay packed, fit in those too
 _BLOCKS = (128, 256, 512)  # small blocks wait less at their barriers, and use the register file more evenly
 _MAX_ROUNDS = 8
@@ -48,41 +50,46 @@ def propose(problem: Problem) -> Iterator[Schedule | Refusal]:
     states = cols.vector * carried
     packed = max(1, cols.vector * problem.loaded_bytes // 4, sum(isinstance(access, Load) for access in problem.major))
     held = states + cols.vector * max(0, problem.invariants(outer) - _FREE_INVARIANTS)
-    # A thread needs its share of two rows at the least, and runs best with room to unpack one of them.
-    widened = cols.vector // 2 if problem.major[0].dtype.itemsize < 4 else 0
-    needed, comfortable = held + 2 * packed + widened + 4, held + 4 * packed
+    # A thread needs its share of a row at the least, and runs best with room to unpack it. What is too narrow to be
+    # copied to a ring waits in registers.
+    size = problem.major[0].dtype.itemsize
+    has_ring, widened = cols.vector * size >= 4, cols.vector // 2 if size < 4 else 0
+    needed, comfortable = held + (2 - has_ring) * packed + widened + 4, held + (4 - has_ring) * packed
 
-    def strain(schedule: Schedule) -> tuple[float, bool, bool]:
-        """How far a block overfills the register file, and whether it would be alone there with few loads in flight."""
+    def strain(schedule: Schedule) -> tuple[float, bool]:
+        """How far a block overfills the register file, and whether it would be alone there with little to overlap."""
         threads, unroll = schedule.threads, schedule.tilings[-1].unroll
-        share = (_SPARE_REGISTERS + unroll * comfortable) * threads / _REGISTER_FILE
-        in_flight = threads * unroll * cols.vector * problem.loaded_bytes
-        is_alone = schedule.occupancy == 1
-        return max(1, share), is_alone and unroll == 1, is_alone and in_flight < _BYTES_IN_FLIGHT
+        share = (_SPARE_REGISTERS + unroll * comfortable) * threads / REGISTER_FILE
+        return max(1, share), schedule.occupancy == 1 and unroll == 1
 
-    # With more states for each column, fewer vectors for each thread leave room for more warps.
     # Narrow vectors take more copies to keep as many bytes in flight, as long as a whole warp still shares a row.
-    narrowness = min(VECTOR_BYTES // problem.major[0].dtype.itemsize, length // (2 * WARP)) // cols.vector
-    wanted = (2 if carried == 1 else 1) * max(1, narrowness)
-    teams = row_teams(max(1, length // cols.vector), wanted, max(1, 200 // needed))[:4]
+    narrowness = min(VECTOR_BYTES // size, length // (2 * WARP)) // cols.vector
+    teams = row_teams(max(1, length // cols.vector), 2 * max(1, narrowness), max(1, 200 // needed))[:4]
     schedules = []
-    for threads, unroll in teams:
-        for block in _BLOCKS:
-            down = max(1, block // threads)
-            size = down * threads
-            if (_SPARE_REGISTERS + unroll * needed) * (size + -size % _GRAIN) > _REGISTER_FILE:
-                continue
-            occupancy = max(1, min(_REGISTER_FILE // (_SPARE_REGISTERS + unroll * comfortable), 1024) // size)
-            if down > 1 and size * unroll * states * 4 * occupancy > problem.target.shared_bytes * 3 // 4:
-                continue
-            resident, most = problem.target.sm_count * occupancy, max(1, rows // (down * _MIN_STEPS))
-            blocks = min(most, _blocks_for_each(problem.size(batch, 1 << 10), resident))
-            tilings = (
-                *([Tiling(batch)] if batch else []),
-                Tiling(problem.among(outer), threads=down, blocks=blocks, steps=None),
-                replace(cols, threads=threads, unroll=unroll, blocks=1),
-            )
-            schedules.append(Schedule("inner_outer", tilings, prefetch=True, recompute=True, occupancy=occupancy))
+    for (threads, unroll), block in product(teams, _BLOCKS):
+        down = max(1, block // threads)
+        count = down * threads
+        step_bytes = count * unroll * cols.vector * problem.loaded_bytes
+        slot_bytes = count * unroll * states * 4 * (down > 1)
+        room = problem.target.shared_bytes - _SPARE_BYTES
+        fitting = min(
+            REGISTER_FILE // ((_SPARE_REGISTERS + unroll * comfortable) * count),
+            room // (slot_bytes + _STAGES[0] * step_bytes),
+        )
+        if (_SPARE_REGISTERS + unroll * needed) * (count + -count % _GRAIN) > REGISTER_FILE or slot_bytes > room:
+            continue
+        occupancy = max(1, min(fitting, 1024 // count, 2 + (step_bytes < _STEP_BYTES) if has_ring else 8))
+        wanted = min(_STAGES[1], max(_STAGES[0], -(-_BYTES_IN_FLIGHT // (occupancy * step_bytes))))
+        stages = max(1, min(wanted, (room // occupancy - slot_bytes) // step_bytes)) if has_ring else 1
+        resident, most = problem.target.sm_count * occupancy, max(1, rows // (down * _MIN_STEPS))
+        blocks = min(most, _blocks_for_each(problem.size(batch, 1 << 10), resident))
+        tilings = (
+            *([Tiling(batch)] if batch else []),
+            Tiling(problem.among(outer), threads=down, blocks=blocks, steps=None),
+            replace(cols, threads=threads, unroll=unroll, blocks=1),
+        )
+        schedule = Schedule("inner_outer", tilings, prefetch=True, recompute=True, occupancy=occupancy)
+        schedules.append(replace(schedule, stages=stages))
     yield from sorted(schedules, key=strain)
     yield Refusal("the columns' states and a row do not fit in one block's registers")
 

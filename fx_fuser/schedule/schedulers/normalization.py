@@ -20,7 +20,10 @@ _LARGE_BLOCK = 384  # a larger one can be left alone on an SM, with nothing to h
 _BYTES_IN_FLIGHT = 64  # for each thread
 _MAX_REGISTER_BYTES = 160  # of a row, in one thread
 _MAX_REGISTER_ROW = 48 << 10
-_STAGED_BYTES = 72 << 10  # of a row, in one block: three such blocks share an SM and hide each other's waits
+_STAGED_BYTES = 72 << 10  # of a row that one block takes alone: three such share an SM and hide each other's waits
+_SHARE_BYTES = 42 << 10  # of a row, for 256 threads. Five such blocks are 5% quicker on an H200 than three larger ones.
+_HEAVY_BYTES = 8  # moved for each point, from which whole lines matter more than the shuffles of a wider team
+_TALL_UNROLL = 32  # of a column with no vectors
 _LIVE_VALUES = 64  # the most computed values that a thread keeps from one pass to the next
 
 
@@ -60,16 +63,19 @@ def _along_memory(
         yield from _rows_in_shared_memory(problem, problem.apart_from(row), cols, length // cols.vector)
 
 
-def row_teams(vectors: int, wanted_unroll: float, max_unroll: int, large: int = 1024) -> list[tuple[int, int]]:
+def row_teams(
+    vectors: int, wanted_unroll: float, max_unroll: int, large: int = 1024, narrow: float = 0.25
+) -> list[tuple[int, int]]:
     """The pairs of threads and unroll that cover a row, best first: few idle threads, the wanted unroll, no barrier.
 
-    A row of 512 vectors is covered by 128 threads x 4 unrolled, by 256 x 2, and so on.
+    A row of 512 vectors is covered by 128 threads x 4 unrolled, by 256 x 2, and so on. `narrow` is what a
+    team of four counts for, whose accesses take half a line each.
     """
 
     def badness(choice: tuple[int, int]) -> float:
         threads, unroll = choice
         idle = threads * unroll / vectors - 1
-        scattered = 0 if threads >= min(8, vectors) else 0.25 if threads == 4 else 1
+        scattered = 0 if threads >= min(8, vectors) else narrow if threads == 4 else 1
         bulk = 0.7 * (threads > WARP) + 0.5 * (threads > large) + (threads > 512)
         return 6 * idle + abs(log2(unroll / wanted_unroll)) + bulk + 2 * scattered
 
@@ -117,7 +123,9 @@ def _row_tilings(
     count, length = (problem.facts.ceiling(extent(axes)) for axes in (across_groups, cols.axes))
     if count is None or length is None:
         return
-    for threads, unroll in row_teams(max(1, length // cols.vector), wanted_unroll, max_unroll, _LARGE_BLOCK):
+    is_heavy = not across_groups and sum(access.dtype.itemsize for access in problem.major) >= _HEAVY_BYTES
+    vectors, narrow = max(1, length // cols.vector), 1 if is_heavy else 0.25
+    for threads, unroll in row_teams(vectors, wanted_unroll, max_unroll, _LARGE_BLOCK, narrow):
         team = replace(cols, threads=threads, unroll=unroll, blocks=1)
         if not across_groups:
             yield (team,)
@@ -132,13 +140,17 @@ def _rows_in_shared_memory(
 ) -> Iterator[Schedule]:
     """Schedules for long rows, which are staged in the shared memory of a block or spread over a cluster."""
     target, vector_bytes = problem.target, problem.loaded_bytes * cols.vector
-    needed = power_of_two_at_least(-(-vectors * vector_bytes // _STAGED_BYTES))
+    row_bytes = vectors * vector_bytes
+    needed = 1 if row_bytes <= _STAGED_BYTES else power_of_two_at_least(-(-row_bytes // _SHARE_BYTES))
     busy = power_of_two_at_least(min(target.sm_count // problem.size(kept, target.sm_count), vectors // 512))
-    for share, threads in ((1, 256), (1, 512), (2, 256), (2, 128)):
-        blocks = min(target.max_cluster, max(needed * share, busy))
-        steps = -(-vectors // (blocks * threads * 2))
-        if steps * threads * 2 * vector_bytes <= target.shared_bytes - (8 << 10):
-            tiling = replace(cols, threads=threads, unroll=2, blocks=blocks, steps=steps)
+    for more_blocks, more_threads in ((1, 1), (1, 2), (2, 1), (2, 0.5)):
+        blocks = min(target.max_cluster, max(needed * more_blocks, busy))
+        is_large = row_bytes > blocks * _SHARE_BYTES
+        threads = int(more_threads * (512 if is_large else 256))
+        unroll = 1 if blocks > 1 and (is_large or vector_bytes >= 32) else 2
+        steps = -(-vectors // (blocks * threads * unroll))
+        if steps * threads * unroll * vector_bytes <= target.shared_bytes - (8 << 10):
+            tiling = replace(cols, threads=threads, unroll=unroll, blocks=blocks, steps=steps)
             yield Schedule("normalization", (Tiling(kept), tiling), cluster=blocks > 1, staged=steps > 1)
 
 
@@ -146,6 +158,9 @@ def _columns_in_registers(problem: Problem, reduced: frozenset[Symbol], height: 
     """Schedules for a reduction across memory, as in `softmax(0)`: a block holds a band of whole columns."""
     cols = problem.vectorized(problem.apart_from(reduced))
     max_unroll = max(1, min(8, _MAX_REGISTER_BYTES // (problem.loaded_bytes * cols.vector)))
+    if cols.vector == 1 and height <= min(_TALL_UNROLL, _MAX_REGISTER_BYTES // problem.loaded_bytes):
+        whole = Tiling(problem.among(reduced), unroll=height, blocks=1)  # then no thread has to meet another
+        yield Schedule("normalization", (whole, replace(cols, threads=_BLOCK)))
     schedules = []
     for widest in (WARP, 16, 8):
         across = team_width(problem.facts.hint(cols.vectors), widest)

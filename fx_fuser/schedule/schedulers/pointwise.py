@@ -26,6 +26,7 @@ _LONG_ROW = 256
 _REVISITS = 4  # lookups of each row of a table, from which it pays to keep the table in L2
 _BAND_SHARE = 0.6  # of L2
 _ROWS_IN_FLIGHT = 4
+_MANY_INVARIANTS = 6  # for each column. With vectors of 8 they take so many registers that pairs are 10% quicker.
 _TALL = 8  # tiles down an axis, of which the last may then be nearly empty
 _BROADCAST_RATIO = 2.5  # sharing broadcast operands pays once a thread loads this many times its own bytes of them
 
@@ -122,7 +123,10 @@ def _sharing_broadcasts(problem: Problem, elements: int, sizes: list[int]) -> It
     if cols.vector < elements:
         return
     in_flight = 256 if problem.part.find(Checked) else 128  # a lookup waits for memory twice
-    most = 4 if cols.vector > 1 else 8
+    held = problem.invariants(frozenset([order[place]]))
+    if held >= _MANY_INVARIANTS and cols.vector > 2:
+        cols = replace(cols, vector=2)
+    most = 4 if cols.vector > 2 else 8
     deepest = power_of_two_at_most(min(most, height, in_flight // (problem.loaded_bytes * cols.vector)))
     for unroll in dict.fromkeys((deepest, 2, 8)):
         for threads in sizes:
