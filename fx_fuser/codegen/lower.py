@@ -43,7 +43,7 @@ from fx_fuser.ir.loop.part import Part
 from fx_fuser.ir.loop.scalars import TRUE, Load, Scalar
 from fx_fuser.schedule.panels import tiled_under
 from fx_fuser.schedule.patches import holds_whole_row
-from fx_fuser.schedule.residence import residences
+from fx_fuser.schedule.residence import residences, stepping_tiling
 from fx_fuser.schedule.resources import buffer_bytes
 from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Residence, Schedule, nest_under
@@ -147,13 +147,14 @@ class _Lowering:
         loads = (x for x in self.nest.part.find(Load) if self.residences.get(self.tile.place[x][0]) is residence)
         return {view.tile.place[load][0]: view for load in loads} if self.residences else {}
 
-    def _beside_staged(self, roots: Sequence[Scalar], number: int) -> dict[Run, Viewpoint]:
-        """The runs, such as a weight's, for which each step of a pass over a staged row would wait alone."""
-        needed = fetched_for(roots, self.stash.known_in(number)) if self.loads.staged else ()
+    def _step_ahead(self, roots: Sequence[Scalar], number: int, walk: Walk) -> RegisterPrefetch:
+        """The loads of a pass that run a step ahead along the row. Beside staged runs each would be a wait."""
+        is_wanted = self.loads.staged or walk.tiling is stepping_tiling(self.nest, self.frame.schedule)
+        needed = fetched_for(roots, self.stash.known_in(number)) if is_wanted else ()
         runs = (self.tile.place[x][0] for x in needed if isinstance(x, Load) and x.operands == (TRUE,))
-        slot = self.walks[-1].cursor.slot
-        moving = (run for run in runs if slot in run.needs and not run.buffer.is_on_chip)
-        return {run: self.collective.view for run in moving if run not in self.loads.staged and run.along}
+        moving = (run for run in runs if walk.cursor.slot in run.needs and not run.buffer.is_on_chip)
+        direct = {run: self.collective.view for run in moving if run not in {*self.residences, *self.values.patched}}
+        return RegisterPrefetch(direct, walk.if_at_step, self.loads, self.values)
 
     @contextmanager
     def _rows(self) -> Iterator[None]:
@@ -204,12 +205,13 @@ class _Lowering:
             with inner.edges():
                 self.collective.step(number, edge, others, [writer(edge, others)])
         roots = [*self.collective.needs(number), *stores]
-        beside = RegisterPrefetch(self._beside_staged(roots, number), inner.if_at_step, self.loads, self.values)
-        beside.start()
+        stepping = next((walk for walk in along if walk.tiling.loops), inner)
+        ahead = self._step_ahead(roots, number, stepping)
+        ahead.start()
         with ExitStack() as loops:
             for walk in along:
                 loops.enter_context(walk.steps())
-            beside.advance(inner.step)
+            ahead.advance(stepping.step)
             self.keeper.begin_step(number)
             if inner.lockstep:
                 self.ring.advance(self.grid.turn)

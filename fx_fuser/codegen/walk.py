@@ -125,7 +125,8 @@ class Walk:
     def if_at_step(self, step: Index) -> Iterator[None]:
         """`at_step` for a tiling that may be unrolled. It is skipped if the block has no such step."""
         builder, index = self.index.builder, self.index
-        with builder.inside(If(index.nonnegative(self.count - 1 - self.first(step)))):
+        own = [index.nonnegative((self.tiling.steps or 1) - 1 - step)] if self.adjoining else []
+        with builder.inside(If(joined(" && ", [*own, index.nonnegative(self.count - 1 - self.first(step))]))):
             later = builder.let(index.type, builder.fresh("later"), index(step))
             builder.let(index.type, self.step, later)
             self.open()

@@ -54,6 +54,14 @@ def rows_tiling(nest: Nest, schedule: Schedule) -> Tiling | None:
     return kept[-1] if kept and kept[-1].loops and kept[-1].unroll == 1 else None
 
 
+def stepping_tiling(nest: Nest, schedule: Schedule) -> Tiling | None:
+    """The tiling along a row whose loads `prefetch` runs a step ahead, if that is the one loop and is a plain one."""
+    looping = [tiling for tiling in schedule.tilings if tiling.loops]
+    streams = not {Residence.RING, Residence.NEXT_STEP}.isdisjoint(dict(schedule.residences).values())
+    is_plain = len(looping) == 1 and not (streams or schedule.tensor_cores or nest.part.sorts)
+    return looping[0] if schedule.prefetch and is_plain and looping[0].within(nest.row_axes) else None
+
+
 def loops_along_rows(nest: Nest, schedule: Schedule) -> bool:
     return any(tiling.loops and tiling.within(nest.row_axes) for tiling in schedule.tilings)
 

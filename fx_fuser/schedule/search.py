@@ -113,7 +113,7 @@ class _Search:
         return [Found(time, self._with_occupancy(schedule)) for time, schedule in found[:count]]
 
     def _with_occupancy(self, schedule: Schedule) -> Schedule:
-        """Tell ptxas how many blocks of a loop the estimate counts on. It else saves registers, and loads one by one."""
+        """Tell ptxas how many blocks of a loop the estimate counts on, lest it save registers by loading singly."""
         resident = self._estimator.usage(schedule).resident
         loads_in_loop = any(tiling.loops for tiling in schedule.tilings) and not schedule.has_patches
         is_roomy = resident * schedule.threads <= _ROOMY_THREADS

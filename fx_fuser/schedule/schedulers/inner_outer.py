@@ -2,7 +2,7 @@
 
 Blocks stride over the rows. A thread keeps its columns' states in registers all the while, and a second launch adds up
 the blocks. The next rows wait in a ring in shared memory, so two small blocks keep an SM's loads in flight, and leave
-few partial sums. Axes that neither set reduces, such as the batch of an adaptive norm's scale, have blocks of their own.
+few partial sums. Axes that neither set reduces, such as the batch of an adaptive norm, have blocks of their own.
 """
 
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ _SPARE_REGISTERS = 28  # for addresses, row statistics and the values in flight
 _SPARE_BYTES = 24 << 10  # of shared memory, for the rows' teams and for their statistics in the ring
 _FREE_INVARIANTS = 2  # a weight and a bias, which stay packed, fit in those too
 _BLOCKS = (128, 256, 512)  # small blocks wait less at their barriers, and use the register file more evenly
+_SHORT_ROW = 16  # vectors, which lanes had better take side by side
+_RING_STEPS = 4  # with fewer, a ring has no time to fill
 _MAX_ROUNDS = 8
 _MIN_STEPS = 2  # rows for each thread: with fewer, the partial sums outweigh the data
 
@@ -64,7 +66,9 @@ def propose(problem: Problem) -> Iterator[Schedule | Refusal]:
 
     # Narrow vectors take more copies to keep as many bytes in flight, as long as a whole warp still shares a row.
     narrowness = min(VECTOR_BYTES // size, length // (2 * WARP)) // cols.vector
-    teams = row_teams(max(1, length // cols.vector), 2 * max(1, narrowness), max(1, 200 // needed))[:4]
+    vectors = max(1, length // cols.vector)
+    wanted_unroll = 2 * max(1, narrowness) if vectors > _SHORT_ROW else 1
+    teams = row_teams(vectors, wanted_unroll, max(1, 200 // needed))[:4]
     schedules = []
     for (threads, unroll), block in product(teams, _BLOCKS):
         down = max(1, block // threads)
@@ -89,7 +93,7 @@ def propose(problem: Problem) -> Iterator[Schedule | Refusal]:
             replace(cols, threads=threads, unroll=unroll, blocks=1),
         )
         schedule = Schedule("inner_outer", tilings, prefetch=True, recompute=True, occupancy=occupancy)
-        schedules.append(replace(schedule, stages=stages))
+        schedules.append(replace(schedule, stages=stages if rows >= _RING_STEPS * blocks * down else 1))
     yield from sorted(schedules, key=strain)
     yield Refusal("the columns' states and a row do not fit in one block's registers")
 

@@ -124,7 +124,7 @@ def _row_tilings(
     if count is None or length is None:
         return
     is_heavy = not across_groups and sum(access.dtype.itemsize for access in problem.major) >= _HEAVY_BYTES
-    vectors, narrow = max(1, length // cols.vector), 1 if is_heavy else 0.25
+    vectors, narrow = max(1, length // cols.vector), 0.6 if is_heavy else 0.25
     for threads, unroll in row_teams(vectors, wanted_unroll, max_unroll, _LARGE_BLOCK, narrow):
         team = replace(cols, threads=threads, unroll=unroll, blocks=1)
         if not across_groups:

@@ -22,6 +22,7 @@ from fx_fuser.target import LINE_BYTES
 _THREADS = 128
 _MOVED_BYTES = 64  # for each thread
 _LOADED_BYTES = 16  # for each thread: what hides the latency at full occupancy
+_LOADED_WORDS = 32  # with more, ptxas saves registers by loading a copy only once the one before is stored
 _LONG_ROW = 256
 _REVISITS = 4  # lookups of each row of a table, from which it pays to keep the table in L2
 _BAND_SHARE = 0.6  # of L2
@@ -41,6 +42,8 @@ def propose(problem: Problem) -> Iterator[Schedule]:
     wanted = power_of_two_at_least(
         max(-(-_MOVED_BYTES // moved), _LOADED_BYTES // (problem.loaded_bytes * inner.vector))
     )
+    loads = sum(not load.axes.isdisjoint(inner.axes[-1:]) for load in problem.part.find(Load))
+    wanted = min(wanted, power_of_two_at_most(_LOADED_WORDS // max(1, loads * -(-inner.vector // 2))))
     fills_gpu = problem.may_reach(problem.order, 2 * problem.target.resident_threads * inner.vector)
     if fills_gpu and inner.peel is None:
         yield from _in_bands(problem, next(iter(sizes)))

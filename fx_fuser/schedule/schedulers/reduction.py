@@ -9,6 +9,7 @@ from dataclasses import replace
 from fx_fuser.ir.index import Symbol
 from fx_fuser.ir.loop.nest import Nest, Reducing
 from fx_fuser.ir.loop.part import Part, extent
+from fx_fuser.ir.reducers import WELFORD
 from fx_fuser.plan.access import traffic
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.resources import state_bytes
@@ -28,7 +29,7 @@ _LAUNCH_STEPS = 4  # a second launch costs about as much as this many trips to m
 _LATENCY_BOUND_BYTES = 10 << 20
 _BANDS = 96  # enough to occupy the SMs
 _STATE_REGISTERS = 48  # of a thread, for the states of merged reductions
-_COLUMN_REGISTERS = 23  # of a thread, for its columns' states and invariants
+_COLUMN_REGISTERS = 28  # of a thread, for its columns' states and invariants
 _SHORT_RUN_BYTES = 64
 _SMALL_BYTES = 1 << 20  # the time for less than this is latency, however it is read
 
@@ -139,7 +140,8 @@ def _down_columns(
 
 def _within_registers(problem: Problem, reduced: frozenset[Symbol], cols: Tiling) -> Tiling:
     """The tiling with vectors short enough for two in flight, and for each column's states and invariants to fit."""
-    held = _state_words(problem.part) + problem.invariants(reduced)
+    gaps = sum(state.reducer is WELFORD for state in problem.part.reductions)  # from the mean, during each update
+    held = _state_words(problem.part) + gaps + problem.invariants(reduced)
     longest = min(_COLUMN_REGISTERS // held, _BYTES_IN_FLIGHT // (2 * problem.loaded_bytes))
     return replace(cols, vector=min(cols.vector, max(2, power_of_two_at_most(longest))))
 
