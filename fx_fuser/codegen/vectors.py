@@ -151,9 +151,9 @@ class Vectors:
                     self._builder.add(Assign(Code(f"{array}[{self._layout.place}]"), raw))
                 return "packed", code("pack_raw({})", array)
         is_rounded = is_held or sc.convert(value, compute_dtype(value.dtype)) in self._arrays
-        wide = value if is_rounded else before_rounding(value)
-        function = "repack" if wide is value else "pack"
-        return "packed", code("{}<{}>({})", function, c_type, self._floats(wide, value))
+        source = value if is_rounded else before_rounding(value)
+        function = "repack" if source is value else "pack"
+        return "packed", code("{}<{}>({})", function, c_type, self._floats(source, value))
 
     def _packed_float(self, value: Scalar, user: Scalar) -> Code:
         """`_pack` for a float32: a 16-bit value that was widened, or the negative, the larger or a choice of such."""

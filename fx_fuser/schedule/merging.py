@@ -42,7 +42,7 @@ def objection(problem: Problem, halves: Sequence[Part] = ()) -> Refusal | None:
         return next(answer for answer in answers(problem) if isinstance(answer, Refusal))
     blocks = max(1, problem.facts.hint(chosen.blocks))
     block_bytes = problem.facts.estimate(extent(problem.part.axes), 1 << 24) * problem.loaded_bytes // blocks
-    if is_alone and reduction.short_inner_run(problem):
+    if not nest.columns and reduction.short_inner_run(problem):
         return Refusal("each row lies in short, distant runs, which a kernel that walks it twice reads slowly")
     if blocks < problem.target.sm_count // 2 and block_bytes > _BLOCK_BYTES_PER_LAUNCH:
         return Refusal("a row that is walked twice cannot be split, and so few long rows would leave most SMs idle")

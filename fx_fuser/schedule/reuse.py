@@ -24,7 +24,7 @@ def kept_values(nest: Nest, tile: Tile, recompute: bool) -> dict[int, list[Scala
     """
     if not recompute:
         return reused_values(nest)
-    computed = [value for value in stashed_values(nest) if not isinstance(value, sc.Load)]
+    computed: list[Scalar] = [value for value in stashed_values(nest) if not isinstance(value, sc.Load)]
     return {1: computed} if all(fills_a_pack(value, tile, tile.cursors) for value in computed) else {}
 
 

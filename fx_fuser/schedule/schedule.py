@@ -128,7 +128,7 @@ class Schedule:
     staged: bool = False  # every operand that can be is `Residence.STAGED`
     recompute: bool = False  # keep only the packed inputs between passes, and not what was computed from them
     stashes: bool = False  # a row that takes several steps is read once, and what its passes share waits on chip
-    prefetch: bool = False  # every operand that can be is `Residence.NEXT_ROW`, or with a feed is asked of L2 early
+    prefetch: bool = False  # operands are loaded a row ahead, or a step along a long one, or with a feed asked of L2
     backwards: bool = False  # start at the end, where the kernel before left data in L2
     banded: bool = False  # neighbouring blocks differ in the first tiling, so one band of columns is walked at a time
     occupancy: int = 0  # blocks per SM that the register count must allow

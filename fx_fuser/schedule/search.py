@@ -110,14 +110,20 @@ class _Search:
                 break
         found = [Found(time, schedule) for schedule, time in self._tried.items() if time < float("inf")]
         found.sort(key=lambda x: x.microseconds)
-        return [Found(time, self._with_occupancy(schedule)) for time, schedule in found[:count]]
+        return [Found(time, self._with_early_loads(schedule)) for time, schedule in found[:count]]
 
-    def _with_occupancy(self, schedule: Schedule) -> Schedule:
-        """Tell ptxas how many blocks of a loop the estimate counts on, lest it save registers by loading singly."""
+    def _with_early_loads(self, schedule: Schedule) -> Schedule:
+        """The schedule with what keeps a loop's loads in flight, which the estimate takes for granted.
+
+        A scan with patches waits at a barrier in each step, so it loads a step ahead. With no patches ptxas is told how
+        many blocks the estimate counts on, lest it save registers by loading singly. Each gains 6% on an H200.
+        """
+        if not any(tiling.loops for tiling in schedule.tilings):
+            return schedule
+        if schedule.has_patches:
+            return replace(schedule, prefetch=bool(self._nest.part.scanned))
         resident = self._estimator.usage(schedule).resident
-        loads_in_loop = any(tiling.loops for tiling in schedule.tilings) and not schedule.has_patches
-        is_roomy = resident * schedule.threads <= _ROOMY_THREADS
-        return replace(schedule, occupancy=resident) if loads_in_loop and is_roomy else schedule
+        return replace(schedule, occupancy=resident) if resident * schedule.threads <= _ROOMY_THREADS else schedule
 
     def _descend(self, choices: _Choices) -> float:
         while True:

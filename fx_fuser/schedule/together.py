@@ -10,11 +10,12 @@ from fx_fuser.ir.loop.scalars import Buffer
 from fx_fuser.plan.access import traffic
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.schedule import Schedule
+from fx_fuser.target import LINE_BYTES
 
 Chooser = Callable[[Problem], Schedule]
 
 _SHAREABLE_BLOCKS = (64, 128, 256)
-_SHORT_STRETCH = 1 << 10  # bytes
+_FILLED_SHARE = 0.015  # of a tensor. With less, taking turns costs more than it saves.
 
 
 def choose_together(problems: Sequence[Problem], choose: Chooser) -> list[Schedule]:
@@ -52,9 +53,11 @@ def _shares_bursts(problem: Problem, wave: Sequence[Problem]) -> bool:
     facts = problem.facts
     for buffer in problem.part.writes:
         writers = [other for other in wave if buffer in other.part.writes and other.order]
-        stretches = (facts.hint(extent(x.order[-1:])) * buffer.dtype.itemsize for x in writers if not x.part.reads)
-        is_large = facts.hint(buffer.span) * buffer.dtype.itemsize > problem.target.l2_bytes // 2
-        if is_large and len(writers) > 1 and any(size < _SHORT_STRETCH for size in stretches):
+        fills = (x for x in writers if not x.part.reads)
+        short = (x for x in fills if facts.hint(extent(x.order[-1:])) * buffer.dtype.itemsize < LINE_BYTES)
+        size = facts.hint(buffer.span) * buffer.dtype.itemsize
+        is_large = len(writers) > 1 and size > problem.target.l2_bytes // 2
+        if is_large and any(fill.moved_bytes >= _FILLED_SHARE * size for fill in short):
             return True
     return False
 

@@ -162,7 +162,7 @@ namespace fxf {
 // Schedule: reduction
 //   row: [24] as 32 threads
 //   col: [2, 3072] as 192 blocks x 8 threads x 4 elements
-extern "C" __global__ void __launch_bounds__(256, 4) fused_addmm_172c27d94eaa(
+extern "C" __global__ void __launch_bounds__(256, 4) fused_addmm_92a39e4447e7(
     const float* in0, const float* in1, float* out0) {
   await_predecessor();
   const int block = block_index();
@@ -179,9 +179,12 @@ extern "C" __global__ void __launch_bounds__(256, 4) fused_addmm_172c27d94eaa(
   auto* slots_0 = shared_memory<Dot<float>>(0);
   #pragma unroll
   for (int cv = 0; cv < 4; ++cv) Team<32, 8, 256>::publish(dot_0[cv], slots_0 + cv * 64);
+  auto* totals_0 = shared_memory<Dot<float>>(1024);
+  sync_block();
+  Team<32, 8, 256>::add_up<4>(slots_0, totals_0);
   sync_block();
   #pragma unroll
-  for (int cv = 0; cv < 4; ++cv) dot_0[cv] = Team<32, 8, 256>::collect(slots_0 + cv * 64, false);
+  for (int cv = 0; cv < 4; ++cv) dot_0[cv] = Team<32, 8, 256>::total(totals_0, cv);
   const int col_0 = col % 768;
   auto in1_0 = load<4>(&in1[col_0 * 4]);
   float out0_0[4];

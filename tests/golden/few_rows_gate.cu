@@ -6,7 +6,7 @@ namespace fxf {
 //   m: [8] as 8 unrolled
 //   n: [14336] as 896 blocks x 2 warps x 8 threads
 //   k: [4096] as all steps x 4 warps x 4 threads x 16 elements
-extern "C" __global__ void __launch_bounds__(256, 1) fused_mm_pow_mean_add_0297d4bea798(
+extern "C" __global__ void __launch_bounds__(256, 1) fused_mm_pow_mean_add_d8e68658de7f(
     const bf16* in0, const bf16* in1, const bf16* in2, const bf16* in3, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -77,15 +77,15 @@ extern "C" __global__ void __launch_bounds__(256, 1) fused_mm_pow_mean_add_0297d
     #pragma unroll
     for (int col_u = 0; col_u < 16; ++col_u) {
       const int col = col_u * 32 + col_thread;
-      float shared_0_0[8];
+      float wide_0[8];
       #pragma unroll
       for (int cv = 0; cv < 8; ++cv) {
         const float mul_2 = in2_0[col_u][cv] * rsqrt_0;
-        const float rounded_0 = round_to<bf16>(mul_2);
-        const float mul_3 = bf16_mul(in3_0[col_u][cv], rounded_0);
-        shared_0_0[cv] = mul_3;
+        wide_0[cv] = mul_2;
       }
-      write_shared<8>(shared_0, row * 4096 + col * 8, repack<bf16>(shared_0_0));
+      const auto packed_0 = pack<bf16>(wide_0);
+      const auto mul_3 = in3_0[col_u] * packed_0;
+      write_shared<8>(shared_0, row * 4096 + col * 8, mul_3);
     }
   }
   auto* slots_0 = shared_memory<Dot<float>>(212992);
@@ -123,9 +123,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) fused_mm_pow_mean_add_0297d
       }
       const auto weights_1 = pairs<bf16>(weights_0);
       bf16 rows_0[1][16];
-      auto shared_0_1 = read_shared<16, 8>(shared_0, m_in * 4096 + k * 16);
+      auto shared_0_0 = read_shared<16, 8>(shared_0, m_in * 4096 + k * 16);
       #pragma unroll
-      for (int kv = 0; kv < 16; ++kv) rows_0[0][kv] = shared_0_1.raw(kv);
+      for (int kv = 0; kv < 16; ++kv) rows_0[0][kv] = shared_0_0.raw(kv);
       const auto rows_1 = pairs<bf16>(rows_0);
       multiply(dot_0, weights_1, rows_1);
     }
@@ -144,11 +144,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) fused_mm_pow_mean_add_0297d
       #pragma unroll
       for (int m_out_u = 0; m_out_u < 2; ++m_out_u) {
         const int m_out = m_out_u * 4 + m_out_thread;
-        const float rounded_1 = round_to<bf16>(dot_0[m_out_u].value);
-        const float silu_0 = fast_silu(rounded_1);
-        const float rounded_2 = round_to<bf16>(silu_0);
-        const float rounded_3 = round_to<bf16>(dot_0[m_out_u + 2].value);
-        const float mul_4 = bf16_mul(rounded_2, rounded_3);
+        const float rounded_0 = round_to<bf16>(dot_0[m_out_u].value);
+        const float silu_0 = fast_silu(rounded_0);
+        const float rounded_1 = round_to<bf16>(silu_0);
+        const float rounded_2 = round_to<bf16>(dot_0[m_out_u + 2].value);
+        const float mul_4 = bf16_mul(rounded_1, rounded_2);
         store<1>(&out0[m_out * 14336 + n], repack<bf16>({mul_4}));
       }
     }

@@ -6,7 +6,7 @@ namespace fxf {
 //   m: [] as 1 thread
 //   n: [4096] as 128 blocks x 2 warps x 2 unrolled x 8 threads
 //   k: [32, 64] as all steps x 8 warps x 4 threads x 32 elements
-extern "C" __global__ void __launch_bounds__(512, 1) fused_mm_rshift_bitwise_and_stack_b99cbe40f9c4(
+extern "C" __global__ void __launch_bounds__(512, 1) fused_mm_rshift_bitwise_and_stack_ce24c3fcfffd(
     const u8* in0, const bf16* in1, const bf16* in2, const bf16* in3, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -53,10 +53,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) fused_mm_rshift_bitwise_and
     const int thread = thread_index();
     const int col = thread;
     auto in3_0 = load<8>(&in3[col * 8]);
-    float shared_0_0[8];
-    #pragma unroll
-    for (int cv = 0; cv < 8; ++cv) shared_0_0[cv] = in3_0[cv];
-    write_shared<8>(shared_0, col * 8, repack<bf16>(shared_0_0));
+    write_shared<8>(shared_0, col * 8, in3_0);
   }
   auto* slots_0 = shared_memory<Dot<float>>(90112);
   sync_block();
@@ -129,11 +126,11 @@ extern "C" __global__ void __launch_bounds__(512, 1) fused_mm_rshift_bitwise_and
       }
       const auto weights_3 = ((pairs<bf16, 4, false, 0>(weights_0) * pairs<bf16>(weights_1)) + pairs<bf16>(weights_2));
       bf16 rows_0[1][64];
-      auto shared_0_1 = read_shared<64, 8>(shared_0, k * 64);
+      auto shared_0_0 = read_shared<64, 8>(shared_0, k * 64);
       #pragma unroll
       for (int kv = 0; kv < 32; ++kv) {
-        rows_0[0][kv * 2] = shared_0_1.raw(kv * 2);
-        rows_0[0][kv * 2 + 1] = shared_0_1.raw(kv * 2 + 1);
+        rows_0[0][kv * 2] = shared_0_0.raw(kv * 2);
+        rows_0[0][kv * 2 + 1] = shared_0_0.raw(kv * 2 + 1);
       }
       const auto rows_1 = pairs<bf16>(rows_0);
       multiply(dot_0, weights_3, rows_1);

@@ -4,7 +4,7 @@ namespace fxf {
 // Schedule: normalization
 //   row: [8192] as 8192 blocks
 //   col: [4096] as 4 unrolled x 128 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(128) fused_pow_mean_add_rsqrt_a2887d2696bd(
+extern "C" __global__ void __launch_bounds__(128) fused_pow_mean_add_rsqrt_54382045650e(
     const bf16* in0, const bf16* in1, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -45,15 +45,15 @@ extern "C" __global__ void __launch_bounds__(128) fused_pow_mean_add_rsqrt_a2887
   #pragma unroll
   for (int col_u = 0; col_u < 4; ++col_u) {
     const int col = col_u * 128 + thread;
-    float out0_0[8];
+    float wide_0[8];
     #pragma unroll
     for (int cv = 0; cv < 8; ++cv) {
       const float mul_2 = in0_0[col_u][cv] * rsqrt_0;
-      const float rounded_0 = round_to<bf16>(mul_2);
-      const float mul_3 = bf16_mul(in1_0[col_u][cv], rounded_0);
-      out0_0[cv] = mul_3;
+      wide_0[cv] = mul_2;
     }
-    store<8>(&out0[row * 4096 + col * 8], repack<bf16>(out0_0));
+    const auto packed_0 = pack<bf16>(wide_0);
+    const auto mul_3 = in1_0[col_u] * packed_0;
+    store<8>(&out0[row * 4096 + col * 8], mul_3);
   }
 }
 

@@ -3,7 +3,7 @@ namespace fxf {
 // Computes: embedding, add
 // Schedule: pointwise
 //   item: [8192, 1024] as 4096 blocks x 2 unrolled x 128 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(128) fused_embedding_add_25a8378823be(
+extern "C" __global__ void __launch_bounds__(128) fused_embedding_add_e1384e15b854(
     const i64* in0, const bf16* in1, const bf16* in2, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -28,13 +28,8 @@ extern "C" __global__ void __launch_bounds__(128) fused_embedding_add_25a8378823
   #pragma unroll
   for (int item_u = 0; item_u < 2; ++item_u) {
     const int item = block * 256 + item_u * 128 + thread;
-    float out0_0[8];
-    #pragma unroll
-    for (int iv = 0; iv < 8; ++iv) {
-      const float add_0 = bf16_add(in2_0[item_u][iv], in1_0[item_u][iv]);
-      out0_0[iv] = add_0;
-    }
-    store<8>(&out0[item * 8], repack<bf16>(out0_0));
+    const auto add_0 = in2_0[item_u] + in1_0[item_u];
+    store<8>(&out0[item * 8], add_0);
   }
 }
 

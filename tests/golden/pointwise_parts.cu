@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_5311cb822707 {
+namespace parts_29e87ad3e625 {
 
 struct Arguments0 {
   const bf16* in0;
@@ -22,15 +22,10 @@ FXF_DEVICE void part0(const Arguments0& arguments, const int block) {
   #pragma unroll
   for (int item_u = 0; item_u < 2; ++item_u) {
     const int item = block * 256 + item_u * 128 + thread;
-    float out0_0[8];
-    #pragma unroll
-    for (int iv = 0; iv < 8; ++iv) {
-      const float maximum_0 = maximum(in0_0[item_u][iv], 0.0f);
-      out0_0[iv] = maximum_0;
-    }
+    const auto maximum_0 = maximum(in0_0[item_u], splat<bf16, 8>(0.0f));
     const int item_0 = item / 128;
     const int item_1 = item % 128;
-    store<8>(&out0[item_0 * 1536 + item_1 * 8], pack<bf16>(out0_0));
+    store<8>(&out0[item_0 * 1536 + item_1 * 8], maximum_0);
   }
 }
 
@@ -47,15 +42,10 @@ FXF_DEVICE void part1(const Arguments1& arguments, const int block) {
   const int thread = thread_index();
   const int item = block * 128 + thread;
   auto in0_0 = load<8>(&in0[item * 8]);
-  float out0_0[8];
-  #pragma unroll
-  for (int iv = 0; iv < 8; ++iv) {
-    const float mul_0 = bf16_mul(in0_0[iv], 2.0f);
-    out0_0[iv] = mul_0;
-  }
+  const auto mul_0 = in0_0 * splat<bf16, 8>(2.0f);
   const int item_0 = item / 62;
   const int item_1 = item % 62;
-  store<8>(&out0[item_0 * 1536 + item_1 * 8 + 1024], repack<bf16>(out0_0));
+  store<8>(&out0[item_0 * 1536 + item_1 * 8 + 1024], mul_0);
 }
 
 struct Arguments2 {
@@ -77,26 +67,26 @@ FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   store<8>(&out0[item_0 * 1536 + item_1 * 8 + 1520], repack<bf16>(out0_0));
 }
 
-}  // namespace parts_5311cb822707
+}  // namespace parts_29e87ad3e625
 
 // 3 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_relu_mul_cat_constant_pad_nd_5311cb822707(
-    const __grid_constant__ Parts<parts_5311cb822707::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_5311cb822707::Arguments1, 1> table1,
-    const __grid_constant__ Parts<parts_5311cb822707::Arguments2, 1> table2) {
+extern "C" __global__ void __launch_bounds__(128) fused_relu_mul_cat_constant_pad_nd_29e87ad3e625(
+    const __grid_constant__ Parts<parts_29e87ad3e625::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_29e87ad3e625::Arguments1, 1> table1,
+    const __grid_constant__ Parts<parts_29e87ad3e625::Arguments2, 1> table2) {
   await_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_5311cb822707::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_29e87ad3e625::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_5311cb822707::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_29e87ad3e625::part1(table1.arguments[i], block - table1.bounds[i]);
   }
   if (table2.holds(block)) {
     const int i = table2.find(block);
-    return parts_5311cb822707::part2(table2.arguments[i], block - table2.bounds[i]);
+    return parts_29e87ad3e625::part2(table2.arguments[i], block - table2.bounds[i]);
   }
 }
 

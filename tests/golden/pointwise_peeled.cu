@@ -4,7 +4,7 @@ namespace fxf {
 // Schedule: pointwise
 //   row: [8191] as 4096 blocks x 2 threads
 //   col: [1001] as 2 unrolled x 64 threads x 8 elements, edges peeled
-extern "C" __global__ void __launch_bounds__(128) fused_mul_add_relu_67e30c3bbc57(
+extern "C" __global__ void __launch_bounds__(128) fused_mul_add_relu_d636f4f62325(
     const bf16* in0, const bf16* in1, const bf16* in2, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -39,15 +39,10 @@ extern "C" __global__ void __launch_bounds__(128) fused_mul_add_relu_67e30c3bbc5
   for (int col_u = 0; col_u < 2; ++col_u) {
     const bool col_live = col_u * 64 + col_thread < col_count;
     const int col = col_live ? col_u * 64 + col_thread : col_count - 1;
-    float out0_0[8];
-    #pragma unroll
-    for (int cv = 0; cv < 8; ++cv) {
-      const float mul_1 = bf16_mul(in0_0[col_u][cv], in1_0[col_u][cv]);
-      const float add_1 = bf16_add(mul_1, in2_0[0]);
-      const float maximum_1 = maximum(add_1, 0.0f);
-      out0_0[cv] = maximum_1;
-    }
-    if (row_live && col_live) store<8>(&out0[row * 1001 + col * 8 + row_0], pack<bf16>(out0_0));
+    const auto mul_1 = in0_0[col_u] * in1_0[col_u];
+    const auto add_1 = mul_1 + splat<bf16, 8>(in2_0[0]);
+    const auto maximum_1 = maximum(add_1, splat<bf16, 8>(0.0f));
+    if (row_live && col_live) store<8>(&out0[row * 1001 + col * 8 + row_0], maximum_1);
   }
 }
 

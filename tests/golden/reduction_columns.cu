@@ -4,7 +4,7 @@ namespace fxf {
 // Schedule: reduction
 //   row: [65536] as all steps x 132 blocks x 4 unrolled x 8 threads
 //   col: [1024] as 4 blocks x 32 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(256, 4) fused_sum_890e05c5d1db(
+extern "C" __global__ void __launch_bounds__(256, 4) fused_sum_75e6daa29185(
     const bf16* in0, float* out0) {
   await_predecessor();
   const int block = block_index();
@@ -32,9 +32,12 @@ extern "C" __global__ void __launch_bounds__(256, 4) fused_sum_890e05c5d1db(
   auto* slots_0 = shared_memory<Sum<float>>(0);
   #pragma unroll
   for (int cv = 0; cv < 8; ++cv) Team<8, 32, 256>::publish(sum_0[cv], slots_0 + cv * 256);
+  auto* totals_0 = shared_memory<Sum<float>>(8192);
+  sync_block();
+  Team<8, 32, 256>::add_up<8>(slots_0, totals_0);
   sync_block();
   #pragma unroll
-  for (int cv = 0; cv < 8; ++cv) sum_0[cv] = Team<8, 32, 256>::collect(slots_0 + cv * 256, false);
+  for (int cv = 0; cv < 8; ++cv) sum_0[cv] = Team<8, 32, 256>::total(totals_0, cv);
   float out0_0[8];
   #pragma unroll
   for (int cv = 0; cv < 8; ++cv) out0_0[cv] = sum_0[cv].value;

@@ -6,7 +6,7 @@ namespace fxf {
 //   group: [] as 1 thread
 //   row: [4000] as 250 blocks x 4 unrolled x 4 threads
 //   col: [5632] as 44 blocks x 2 unrolled x 8 threads x 8 elements
-extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_61feda5d5f8c(
+extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_b9d23eb6868b(
     const __grid_constant__ TensorMap map0, const __grid_constant__ TensorMap map1,
     const __grid_constant__ TensorMap map2, bf16* out0) {
   await_predecessor();
@@ -95,15 +95,15 @@ extern "C" __global__ void __launch_bounds__(384, 1) fused_mm_silu_mul_61feda5d5
           #pragma unroll
           for (int col_u = 0; col_u < 2; ++col_u) {
             const int col = tile_column * 16 + col_u * 8 + col_thread;
-            float out0_0[8];
+            float wide_0[8];
             #pragma unroll
             for (int cv = 0; cv < 8; ++cv) {
               const float silu_0 = fast_silu(strip_0[row_u][col_u][cv]);
-              const float rounded_0 = round_to<bf16>(silu_0);
-              const float mul_0 = bf16_mul(rounded_0, strip_1[row_u][col_u][cv]);
-              out0_0[cv] = mul_0;
+              wide_0[cv] = silu_0;
             }
-            store<8>(&out0[row * 5632 + col * 8], repack<bf16>(out0_0));
+            const auto packed_0 = pack<bf16>(wide_0);
+            const auto mul_0 = packed_0 * strip_1[row_u][col_u];
+            store<8>(&out0[row * 5632 + col * 8], mul_0);
           }
         }
       }

@@ -147,7 +147,7 @@ namespace fxf {
 // Schedule: reduction
 //   row: [512] as 8 unrolled x 64 threads
 //   col: [4096] as 128 blocks x 8 threads x 4 elements
-extern "C" __global__ void __launch_bounds__(512, 2) fused_mm_gelu_backward_sum_496f5748caf8(
+extern "C" __global__ void __launch_bounds__(512, 2) fused_mm_gelu_backward_sum_2ca7c3ce60ea(
     const float* in0, bf16* out0) {
   await_predecessor();
   const int block = block_index();
@@ -170,9 +170,12 @@ extern "C" __global__ void __launch_bounds__(512, 2) fused_mm_gelu_backward_sum_
   auto* slots_0 = shared_memory<Sum<float>>(0);
   #pragma unroll
   for (int cv = 0; cv < 4; ++cv) Team<64, 8, 512>::publish(sum_0[cv], slots_0 + cv * 128);
+  auto* totals_0 = shared_memory<Sum<float>>(2048);
+  sync_block();
+  Team<64, 8, 512>::add_up<4>(slots_0, totals_0);
   sync_block();
   #pragma unroll
-  for (int cv = 0; cv < 4; ++cv) sum_0[cv] = Team<64, 8, 512>::collect(slots_0 + cv * 128, false);
+  for (int cv = 0; cv < 4; ++cv) sum_0[cv] = Team<64, 8, 512>::total(totals_0, cv);
   float out0_0[4];
   #pragma unroll
   for (int cv = 0; cv < 4; ++cv) out0_0[cv] = sum_0[cv].value;

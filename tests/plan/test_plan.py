@@ -196,3 +196,11 @@ def test_a_masked_weight_that_two_matmuls_share_is_not_stored():
     assert (
         len(program_of(fn, tensor(*square), tensor(*square, dtype=torch.bool), tensor(*rows), tensor(*rows)).steps) == 1
     )
+
+
+def test_a_stencil_keeps_its_edges():
+    def fn(x):
+        edged = torch.nn.functional.pad(x, (0, 0, 1, 1))
+        return edged[:, :-2] + edged[:, 2:] + x
+
+    assert len(parts_of(fn, tensor(4096, 28, 512))) == 1

@@ -59,7 +59,7 @@ def test_a_lookup_along_rows_is_not_taken_for_a_transpose():
 
 
 def test_a_row_too_wide_for_the_registers_is_not_reduced_with_its_columns():
-    launches = program_of(programs.norm_backward, tensor(4096, 16384), tensor(4096, 16384), tensor(4096, 1)).launches
+    launches = program_of(programs.norm_backward, tensor(4096, 32768), tensor(4096, 32768), tensor(4096, 1)).launches
     rows, columns, _ = (body.schedule for launch in launches for body in launch.bodies)
     assert len(launches) == 3 and rows.staged and not columns.cluster
 
@@ -95,3 +95,15 @@ def test_a_batch_norm_in_channels_last_is_not_walked_in_bands_of_one_sector():
 def test_windows_that_overlap_and_have_gaps_take_no_less_than_their_bytes(fn, shape):
     for body in bodies_of(program_of(fn, tensor(*shape, dtype=torch.float32))):
         assert Estimator(body.part, Target(), Facts()).microseconds(body.schedule) > 5
+
+
+@pytest.mark.parametrize("width", [768, 5120, 16384])
+def test_a_norms_backward_keeps_rows_in_flight_in_a_ring(width):
+    arguments = tensor(8192, width), tensor(8192, width), tensor(8192, 1)
+    first, _ = bodies_of(program_of(programs.norm_backward, *arguments))
+    assert first.schedule.stages > 1 and "copy_async" in first.text and first.schedule.blocks <= 3 * 132
+
+
+def test_short_rows_of_channels_leave_no_thread_idle():
+    first, _ = bodies_of(program_of(programs.column_sums, tensor(200704, 144)))
+    assert first.schedule.tilings[-1].threads * first.schedule.tilings[-1].vector == 144

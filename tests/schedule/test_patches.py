@@ -90,3 +90,13 @@ def smoothed(x):
 def test_nothing_passes_through_memory(fn, shapes, device):
     watch = assert_like_eager(lambda: (fn, [[torch.randn(shape, device=device) for shape in shapes]]))
     assert [len(variant.program.plan.waves) for segment in watch.segments for variant in segment.variants] == [1]
+
+
+@pytest.mark.usefixtures("one_small_sm")
+@pytest.mark.parametrize("images", [30, 700, 5000])
+def test_short_padding_takes_turns_with_the_rows_around_it(images, device):
+    def fn(x):
+        return F.pad(x.cumsum(-1), (0, 0, 1, 2))
+
+    watch = assert_like_eager(lambda: (fn, [[torch.randn(images, 7, 14, device=device)]]))
+    assert any("interleaved<" in launch.kernel.source for launch in watch.launches)

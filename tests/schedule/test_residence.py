@@ -47,6 +47,11 @@ def test_the_next_row_is_loaded_ahead_only_where_a_block_has_one():
     assert granted(TWO_PASSES, ROWS, IN_ONE_STEP, prefetch=True) == {}
 
 
+def test_with_several_stages_the_next_rows_wait_in_a_ring():
+    looping = replace(ROWS, blocks=8, steps=8)
+    assert granted(TWO_PASSES, looping, IN_ONE_STEP, prefetch=True, stages=3) == {"in0": Residence.NEXT_ROWS}
+
+
 def test_what_a_prologue_leaves_in_shared_memory_is_neither_loaded_ahead_nor_staged():
     element = load("shared0", 1024 * i + j)
     reader = part([i, j], store("out0", 1024 * i + j, add(element, total(element, j))))

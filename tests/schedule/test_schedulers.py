@@ -123,3 +123,34 @@ def test_a_kernel_gives_the_same_bits_on_every_run(device):
     args = [torch.randn(shape, device=device) for shape in ((600, 256), (600, 256), (600, 1))]
     compiled = torch.compile(programs.norm_backward, backend="fx_fuser")
     torch.testing.assert_close(compiled(*args), compiled(*args), rtol=0, atol=0)
+
+
+def gated_softmax(x, gate):
+    return (torch.nn.functional.silu(x) * gate).softmax(-1)
+
+
+def biased_norm(x, bias, weight):
+    return programs.rms_norm(x + bias, weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+@pytest.mark.parametrize("width", [32000, 70008])
+@pytest.mark.parametrize(("fn", "rows"), [(gated_softmax, [(2,), (2,)]), (biased_norm, [(2,), (), ()])])
+def test_a_staged_row_is_overwritten_by_what_its_first_pass_computes(fn, rows, width, dtype, device):
+    watch = check(fn, [torch.randn(*count, width, dtype=dtype, device=device) for count in rows], dtype)
+    assert ">(reinterpret_cast<u32*>(staged_0)" in watch.launches[0].kernel.source
+
+
+def test_a_long_row_that_is_looked_up_is_staged(device):
+    arguments = [torch.randn(5, 70000, device=device), torch.tensor([4, -2], device=device)]
+    watch = check(lambda x, rows: x[rows].softmax(-1), arguments, torch.float32)
+    assert "copy_async" in watch.launches[0].kernel.source
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.log_softmax(0), lambda x: x.var(0)], ids=["log_softmax", "var"])
+def test_tall_columns_with_infinities(fn, device):
+    """Each element goes into its column's state singly. Only the first column is all finite."""
+    x = torch.randn(20000, 16, device=device)
+    x[:5000, 1], x[:, 2], x[7, 3], x[9, 4], x[::2, 5] = -torch.inf, -torch.inf, torch.inf, torch.nan, -torch.inf
+    actual, expected = torch.compile(fn, backend="fx_fuser")(x), fn(x.double()).float()
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5, equal_nan=True)

@@ -34,6 +34,12 @@ def test_a_team_spans_blocks_only_in_a_cluster():
     assert (apart.blocks, apart.slots, together.blocks, together.slots) == (1, 0, 4, 1)
 
 
+def test_a_block_adds_up_its_slots_once_for_many_states_or_for_a_cluster():
+    columns = team_shape(block({"threads": 8}, {"threads": 32}), over(i))
+    assert (columns.adds_up(held=1), columns.adds_up(held=8)) == (False, True)
+    assert team_shape(block({}, {"threads": 32, "blocks": 4}, cluster=True), over(j)).adds_up(held=1)
+
+
 def test_a_row_of_a_tensor_core_fragment_lies_in_four_lanes():
     fragment = block({"warps": 4, "unroll": 2, "threads": 8}, {"threads": 4, "vector": 2})
     assert team_shape(fragment, over(j)) == TeamShape(size=4, stride=1, threads=128, blocks=1)

@@ -1,7 +1,7 @@
 """Giving a thread all of a short axis, and cutting a part into pieces, to remove branches and repeated loads."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
@@ -24,7 +24,7 @@ _LARGE_BYTES = 4 << 20  # of a tensor for which longer code pays
 _STENCIL_LOADS = 0.8  # of what its points would load apart, which is the most that a thread may
 _MAX_CODES = 16  # in one element of a quantized weight
 _MAX_CUTS = 12
-_SHORTEST_FILL = 256  # bytes
+_THIN = 256  # bytes for each step along an axis
 _CUT_ALIGNMENT = 8  # elements; narrower pieces of a row would share memory sectors and lose their vectors
 _SHORTEST_CUT_ROW = 256  # elements; parts run one after the other, and short pieces waste what DRAM fetches with them
 
@@ -189,31 +189,28 @@ def _reads_neighbours(part: Part, axis: Symbol) -> bool:
 
 
 def _cut(part: Part, axes: Axes, facts: Facts) -> list[Part]:
-    """The two parts on either side of an edge, or none if no edge is worth a cut."""
+    """The two parts on either side of an edge, or none if no edge is worth a cut.
+
+    A stencil's is not, as it would read its neighbours from memory again. Nor is padding of a few short rows.
+    """
     if part.reductions or not part.find(Load):
         return []
     order = memory_order(part.axes, part.accesses, facts)
     strides = [strides_of(access, facts) for access in part.accesses if part.covers(access)]
-    for axis in order:
+    for axis in (axis for axis in order if _edges(part, axis) and not _is_stencil(part, axis)):
         is_row = axis is order[-1] or any(own[axis] == 1 for own in strides)
         is_long = facts.hint(extent([axis])) >= _SHORTEST_CUT_ROW
+        is_thin = not is_row and any(strides_of(x, facts).get(axis, 0) * x.dtype.itemsize < _THIN for x in part.stores)
         for edge in _edges(part, axis):
             if not is_row or (is_long and ix.divides(_CUT_ALIGNMENT, edge)):
                 spans = ((0, edge), (edge, extent([axis]) - edge))
                 pieces = [(start, *axes.over([length])) for start, length in spans]
                 halves = [replace_axis(part, axis, new, start + place) for start, new, (place,) in pieces]
-                if _gains_by(part, halves, axis, facts):
+                if not is_thin or all(half.find(Load) for half in halves):
                     return halves
     return []
 
 
-def _gains_by(part: Part, halves: Sequence[Part], axis: Symbol, facts: Facts) -> bool:
-    """Whether a cut spares loads, as between a concat's pieces, or leaves long stretches that are only filled.
-
-    The edge of a stencil would read its neighbours from memory again, and short padding would split DRAM's bursts.
-    """
-    whole, *each = (len({(load.buffer, load.index) for load in x.find(Load)}) for x in (part, *halves))
-    if max(each) < whole:
-        return True
-    stretches = (strides_of(store, facts).get(axis, 0) * store.dtype.itemsize for store in part.stores)
-    return min(each) == 0 and min(stretches) >= _SHORTEST_FILL
+def _is_stencil(part: Part, axis: Symbol) -> bool:
+    """Whether points read their neighbours along the axis, with no store in place that a cut could drop."""
+    return _reads_neighbours(part, axis) and set(part.reads).isdisjoint(part.writes)

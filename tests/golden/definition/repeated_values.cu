@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_f242a935eb5d {
+namespace parts_630b67f79fea {
 
 struct Arguments0 {
   const bf16* in0;
@@ -102,43 +102,32 @@ FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   const int item_0 = item / 16;
   const int item_1 = item % 16;
   auto in0_0 = load<8>(&in0[(item_0 % by0) * 1024 + (item / by1) * 128 + item_1 * 8]);
-  float out0_0[8];
-  float out0_1[8];
-  float out0_2[8];
-  float out0_3[8];
-  #pragma unroll
-  for (int iv = 0; iv < 8; ++iv) {
-    out0_0[iv] = in0_0[iv];
-    out0_1[iv] = in0_0[iv];
-    out0_2[iv] = in0_0[iv];
-    out0_3[iv] = in0_0[iv];
-  }
-  store<8>(&out0[(item / by1) * size0 * 512 + (item % by1) * 8], repack<bf16>(out0_0));
-  store<8>(&out0[(item / by1) * size0 * 512 + size0 * 128 + (item % by1) * 8], repack<bf16>(out0_1));
-  store<8>(&out0[(item / by1) * size0 * 512 + size0 * 256 + (item % by1) * 8], repack<bf16>(out0_2));
-  store<8>(&out0[(item / by1) * size0 * 512 + size0 * 384 + (item % by1) * 8], repack<bf16>(out0_3));
+  store<8>(&out0[(item / by1) * size0 * 512 + (item % by1) * 8], in0_0);
+  store<8>(&out0[(item / by1) * size0 * 512 + size0 * 128 + (item % by1) * 8], in0_0);
+  store<8>(&out0[(item / by1) * size0 * 512 + size0 * 256 + (item % by1) * 8], in0_0);
+  store<8>(&out0[(item / by1) * size0 * 512 + size0 * 384 + (item % by1) * 8], in0_0);
 }
 
-}  // namespace parts_f242a935eb5d
+}  // namespace parts_630b67f79fea
 
 // 3 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_broadcast_reshape_f242a935eb5d(
-    const __grid_constant__ Parts<parts_f242a935eb5d::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_f242a935eb5d::Arguments1, 1> table1,
-    const __grid_constant__ Parts<parts_f242a935eb5d::Arguments2, 1> table2) {
+extern "C" __global__ void __launch_bounds__(128) fused_broadcast_reshape_630b67f79fea(
+    const __grid_constant__ Parts<parts_630b67f79fea::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_630b67f79fea::Arguments1, 1> table1,
+    const __grid_constant__ Parts<parts_630b67f79fea::Arguments2, 1> table2) {
   wait_for_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_f242a935eb5d::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_630b67f79fea::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_f242a935eb5d::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_630b67f79fea::part1(table1.arguments[i], block - table1.bounds[i]);
   }
   if (table2.holds(block)) {
     const int i = table2.find(block);
-    return parts_f242a935eb5d::part2(table2.arguments[i], block - table2.bounds[i]);
+    return parts_630b67f79fea::part2(table2.arguments[i], block - table2.bounds[i]);
   }
 }
 

@@ -1,6 +1,6 @@
 namespace fxf {
 
-namespace parts_9c5fabcd81c8 {
+namespace parts_da517ac97275 {
 
 struct Arguments0 {
   const bf16* in0;
@@ -371,13 +371,13 @@ FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   for (int row_u = 0; row_u < 4; ++row_u) {
     const bool row_live = row_block * 4 + row_u + 1 < size0;
     const int row = row_live ? row_block * 4 + row_u : size1;
+    const auto neg_0 = -in0_1[row_u];
     float out0_0[8];
     float out0_1[8];
     #pragma unroll
     for (int cv = 0; cv < 8; ++cv) {
       const float mul_0 = in0_0[row_u][cv] * in1_0[cv][0];
-      const float neg_0 = -in0_1[row_u][cv];
-      const float mul_1 = neg_0 * in2_0[cv][0];
+      const float mul_1 = neg_0[cv] * in2_0[cv][0];
       const float add_0 = mul_0 + mul_1;
       out0_0[cv] = add_0;
       const float mul_2 = in0_1[row_u][cv] * in1_1[cv][0];
@@ -392,26 +392,26 @@ FXF_DEVICE void part2(const Arguments2& arguments, const int block) {
   }
 }
 
-}  // namespace parts_9c5fabcd81c8
+}  // namespace parts_da517ac97275
 
 // 3 independent parts, each in its own range of blocks.
-extern "C" __global__ void __launch_bounds__(128) fused_uniform_lt_mul_add_9c5fabcd81c8(
-    const __grid_constant__ Parts<parts_9c5fabcd81c8::Arguments0, 1> table0,
-    const __grid_constant__ Parts<parts_9c5fabcd81c8::Arguments1, 1> table1,
-    const __grid_constant__ Parts<parts_9c5fabcd81c8::Arguments2, 1> table2) {
+extern "C" __global__ void __launch_bounds__(128) fused_uniform_lt_mul_add_da517ac97275(
+    const __grid_constant__ Parts<parts_da517ac97275::Arguments0, 1> table0,
+    const __grid_constant__ Parts<parts_da517ac97275::Arguments1, 1> table1,
+    const __grid_constant__ Parts<parts_da517ac97275::Arguments2, 1> table2) {
   wait_for_predecessor();
   const int block = block_index();
   if (table0.holds(block)) {
     const int i = table0.find(block);
-    return parts_9c5fabcd81c8::part0(table0.arguments[i], block - table0.bounds[i]);
+    return parts_da517ac97275::part0(table0.arguments[i], block - table0.bounds[i]);
   }
   if (table1.holds(block)) {
     const int i = table1.find(block);
-    return parts_9c5fabcd81c8::part1(table1.arguments[i], block - table1.bounds[i]);
+    return parts_da517ac97275::part1(table1.arguments[i], block - table1.bounds[i]);
   }
   if (table2.holds(block)) {
     const int i = table2.find(block);
-    return parts_9c5fabcd81c8::part2(table2.arguments[i], block - table2.bounds[i]);
+    return parts_da517ac97275::part2(table2.arguments[i], block - table2.bounds[i]);
   }
 }
 
