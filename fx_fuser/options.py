@@ -1,4 +1,4 @@
-"""Everything a user can set: the fields of `Options`, and two environment variables."""
+"""Everything a user can set: the fields of `Options`, and two environment variables. The toolchain reads its own."""
 
 import os
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _MODES: dict[str, dict[str, bool]] = {
 class Options:
     """What a user can choose about a compilation."""
 
-    exact_math: bool = False  # no approximations inside compound ops such as GELU and softmax
+    exact_math: bool = False  # no approximations inside compound ops such as GELU; matmuls and attention as eager's
     cuda_graphs: bool = False  # replay each graph from a recording
     autotune: bool = False  # time a few schedules for each kernel, and remember the best on disk
     verify: bool = False  # check every segment against ATen on its real inputs

@@ -7,6 +7,8 @@ LINE_BYTES = 128  # of the caches, and of shared memory's banks side by side
 SECTOR_BYTES = 32  # the least that moves between L2 and an SM
 REGISTER_FILE = 1 << 16  # 32-bit registers on an SM
 VECTOR_BYTES = 16  # the widest access that one thread can make
+ASYNC_BYTES = 4  # the least that `cp.async` copies
+RESERVED_SHARED_BYTES = 1 << 10  # of an SM's shared memory, which CUDA keeps for each block
 FIRST_WITH_CLUSTERS = 90
 FIRST_WITH_VECTOR_ATOMICS = 90
 HOPPER = 90  # the one architecture with `wgmma`
@@ -27,7 +29,7 @@ class Rates:
     l2_share: float = 0.4  # of L2, that one stream can count on: each of its halves keeps its own copy
     cluster_share: float = 0.88  # of the SMs, that large clusters can use: a cluster lies within one GPC
 
-    block_start: float = 0.0006  # from one block's start to the next one's
+    block_start: float = 0.0006  # for each block, where starting them is what limits a kernel
     next_launch: float = 2.1  # what a second kernel adds
     fetched_twice: float = 0.15  # of the DRAM bursts that neighbouring blocks share
     fetched_twice_in_loops: float = 0.67

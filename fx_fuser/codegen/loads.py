@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from fx_fuser.codegen.fragment import Fragment, Layout
-from fx_fuser.codegen.narrow import needed_by
 from fx_fuser.codegen.statements import Assign, Call, Code, Collect, Declare, code, joined
 from fx_fuser.codegen.values import Values
 from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.scalars import Load, Scalar
-from fx_fuser.ir.traversal import postorder
+from fx_fuser.schedule.reuse import needed_after
 from fx_fuser.schedule.tile import Run, Tile
 
 
@@ -20,14 +19,8 @@ def pack_type(run: Run) -> str:
 
 
 def fetched_for(roots: Iterable[Scalar], stashed: Collection[Scalar]) -> list[Scalar]:
-    """All that is loaded or computed for `roots` within their pass. A shorter form may reach past a stashed value."""
-
-    def operands(scalar: Scalar) -> tuple[Scalar, ...]:
-        if scalar in stashed or (isinstance(scalar, sc.Accumulate) and scalar.over):
-            return ()
-        return (*scalar.operands, *needed_by(scalar)) if stashed else scalar.operands
-
-    return [scalar for scalar in postorder(roots, operands) if scalar not in stashed]
+    """All that is loaded or computed for `roots` within their pass."""
+    return [scalar for scalar in needed_after(roots, stashed) if scalar not in stashed]
 
 
 def load_rounds(roots: Iterable[Scalar], tile: Tile, stashed: Collection[Scalar]) -> list[list[Run]]:

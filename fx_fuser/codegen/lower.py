@@ -149,7 +149,7 @@ class _Lowering:
 
     def _step_ahead(self, roots: Sequence[Scalar], number: int, walk: Walk) -> RegisterPrefetch:
         """The loads of a pass that run a step ahead along the row. Beside staged runs each would be a wait."""
-        is_wanted = self.loads.staged or walk.tiling is stepping_tiling(self.nest, self.frame.schedule)
+        is_wanted = self.keeper.arrays or walk.tiling is stepping_tiling(self.nest, self.frame.schedule)
         needed = fetched_for(roots, self.stash.known_in(number)) if is_wanted else ()
         runs = (self.tile.place[x][0] for x in needed if isinstance(x, Load) and x.operands == (TRUE,))
         moving = (run for run in runs if walk.cursor.slot in run.needs and not run.buffer.is_on_chip)

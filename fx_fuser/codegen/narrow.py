@@ -5,18 +5,15 @@ import torch
 from fx_fuser.ir.dtypes import compute_dtype, is_narrow_float
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.scalars import Scalar
-from fx_fuser.schedule.pairing import is_exact
+from fx_fuser.schedule.pairing import narrow_op
 
 _BF16_OPS = ("add", "sub", "mul", "div")  # math.cuh has a `bf16_` function for each
 
 
 def bf16_arithmetic(scalar: Scalar) -> sc.Apply | None:
     """The op that this scalar rounds to bfloat16, if its operands are bfloat16 too and one function does both."""
-    match scalar:
-        case sc.Convert(dtype=torch.bfloat16, bitwise=False, operands=(sc.Apply(dtype=torch.float32) as wide,)):
-            if wide.op.name in _BF16_OPS and all(is_exact(operand, torch.bfloat16) for operand in wide.operands):
-                return wide
-    return None
+    wide = narrow_op(scalar) if scalar.dtype == torch.bfloat16 else None
+    return wide if wide and wide.op.name in _BF16_OPS else None
 
 
 def needed_by(scalar: Scalar) -> tuple[Scalar, ...]:

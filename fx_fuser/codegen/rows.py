@@ -73,7 +73,7 @@ class RowKeeper(Sink):
 
     def begin_step(self, number: int) -> None:
         """In the first pass, wait for this step's copies alone. An empty group keeps the count of those that follow."""
-        if number == 1 and self._loads.staged:
+        if number == 1 and self.arrays:
             later = (self._walks[-1].tiling.steps or 1) - 1
             self._builder.add(Call(Code(f"wait_for_copy_groups<{later}>()")))
             self._builder.add(_COMMIT)

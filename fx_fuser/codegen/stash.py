@@ -33,11 +33,12 @@ class Stash(Sink):
         self._filling: dict[Scalar, str] = {}
         self._places: dict[Scalar, Code] = {}
         self._in_packs: set[Scalar] = set()
+        self._replaced: dict[Scalar, Run] = {}
 
     def begin_row(self, staged: Mapping[Run, str]) -> None:
         """Find each value a place: an array of its own, or that of a `staged` run which it replaces."""
         frame = self._frame
-        replaced = overwritten(frame.nest, frame.tile, staged)
+        replaced = self._replaced = overwritten(frame.nest, frame.tile, staged)
         along = frame.along(frame.nest.row_axes)
         steps = [walk.tiling.steps or 1 for walk in along]
         for value in stashed_values(frame.nest) if frame.schedule.stashes else replaced:
@@ -69,6 +70,8 @@ class Stash(Sink):
             threads = self._frame.schedule.threads
             self._builder.add(Call(code("write_stash<{}>({}, {})", threads, self._places[value], packed)))
         self._frame.loads.stashed = frozenset()
+        for run in self._replaced.values():
+            self._frame.loads.staged.pop(run, None)
 
     def take(self) -> None:
         for value, name in self._filling.items():

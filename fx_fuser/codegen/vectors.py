@@ -17,7 +17,7 @@ from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, is_narrow_float
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.scalars import Scalar
 from fx_fuser.ir.traversal import postorder
-from fx_fuser.schedule.pairing import is_exact, is_paired, paired_operands
+from fx_fuser.schedule.pairing import SHARED_DIVISION_ELEMENTS, is_exact, is_paired, paired_operands
 from fx_fuser.schedule.tile import Tile
 
 _COSTLY = 8  # instructions. Such an op has a slow path, and nvcc does not share code that branches.
@@ -93,7 +93,7 @@ class Vectors:
     def _is_shared_division(self, scalar: Scalar) -> bool:
         if not (isinstance(scalar, sc.Apply) and scalar.op.name == "div" and self._operands(scalar)):
             return False
-        is_long = len(self._elements) == 1 and self._layout.count >= 4
+        is_long = len(self._elements) == 1 and self._layout.count >= SHARED_DIVISION_ELEMENTS
         is_float = register_type(scalar.dtype) == "float"
         return is_long and is_float and self._varies(scalar) and not self._varies(scalar.operands[1])
 
@@ -108,7 +108,7 @@ class Vectors:
         """Whether a 16-bit value is only chosen from packs, as a concat's is, so that its elements can stay in them."""
         if not (is_narrow_float(value.dtype) and value.dtype.itemsize == 2 and len(self._elements) == 1):
             return False
-        if isinstance(value, sc.Choose) and not self._varies(value.operands[0]) and self._varies(value):
+        if isinstance(value, sc.Choose) and self._varying_operands(value) and not self._varies(value.operands[0]):
             return all(not self._varies(x) or self._is_in_words(x) for x in value.operands[1:])
         return self._ready(value) is not None
 
@@ -129,12 +129,12 @@ class Vectors:
             return self._packed_float(value, user)
         with self._builder.hoisted(self._depth_of(value)):
             if (pack := self._ready(value)) is None:
-                stem, made = self._new_pack(value, user)
+                stem, made = self._new_pack(value)
                 pack = self._builder.let("auto", self._builder.fresh(stem), made)
             self._values.hold_pack(value, self._tile, pack, self._layout.place)
         return pack
 
-    def _new_pack(self, value: Scalar, user: Scalar) -> tuple[str, Code]:
+    def _new_pack(self, value: Scalar) -> tuple[str, Code]:
         """A stem for the name of a 16-bit value's pack, and the code that makes it."""
         c_type, is_held = C_NAMES[value.dtype], self._values.is_held(value, self._tile)
         match value:

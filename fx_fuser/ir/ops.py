@@ -6,7 +6,7 @@ codegen/narrow.py, the reducers' atomics in codegen/stores.py, and nvFuser's spe
 An op takes operands of one compute type: bool, an integer, float32 or float64. The narrow floats are storage
 formats, reached only through `Cast`, so every rounding is written out in the IR.
 
-Each op gives the answer of eager on CUDA, except the `fast_` ones, whose bounds are in docs/numerics.md. Functions
+Each op gives the answer of eager on CUDA, except the relaxed ones, whose bounds are in docs/numerics.md. Functions
 that CUDA's libm lacks are in codegen/device/math.cuh and special.cuh.
 """
 
@@ -224,15 +224,16 @@ _ROWS = (
     # Random bits, from a seed, a stream and a counter. Neighbouring elements usually share the rounds.
     Op("philox_low", 3, Kind.INT, "philox<0>({0}, {1}, {2})", partial(philox, half=0), 6, result=torch.int64),
     Op("philox_high", 3, Kind.INT, "philox<1>({0}, {1}, {2})", partial(philox, half=1), 6, result=torch.int64),
+    # The intrinsics with which eager shapes random bits.
+    _call("fast_sin", 1, Kind.FLOAT, torch.sin, 2),
+    _call("fast_cos", 1, Kind.FLOAT, torch.cos, 2),
+    _call("fast_tan", 1, Kind.FLOAT, torch.tan, 5),
+    _call("fast_log", 1, Kind.FLOAT, torch.log, 2),
     # Relaxed ops, for the inside of a compound op. In float64 they are the exact ones.
     _call("fast_exp", 1, Kind.FLOAT, torch.exp, 2),
     _call("fast_reciprocal", 1, Kind.FLOAT, torch.reciprocal),
     _call("fast_sigmoid", 1, Kind.FLOAT, torch.sigmoid, 5),
     _call("fast_log_sigmoid", 1, Kind.FLOAT, torch.nn.functional.logsigmoid, 13),
-    _call("fast_sin", 1, Kind.FLOAT, torch.sin, 2),
-    _call("fast_cos", 1, Kind.FLOAT, torch.cos, 2),
-    _call("fast_tan", 1, Kind.FLOAT, torch.tan, 5),
-    _call("fast_log", 1, Kind.FLOAT, torch.log, 2),
     # These are only good enough for a result of 16 bits or fewer.
     _call("fast_expm1", 1, Kind.FLOAT, torch.expm1, 7),
     _call("fast_silu", 1, Kind.FLOAT, torch.nn.functional.silu, 6),

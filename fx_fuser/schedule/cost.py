@@ -23,14 +23,22 @@ from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Algorithm, Schedule, nest_under
 from fx_fuser.schedule.teams import team_shape
 from fx_fuser.schedule.work import Stream, Variation, Work, merge_instructions, work_of
-from fx_fuser.target import LINE_BYTES, REGISTER_FILE, SECTOR_BYTES, VECTOR_BYTES, WARP, Target
+from fx_fuser.target import (
+    ASYNC_BYTES,
+    LINE_BYTES,
+    REGISTER_FILE,
+    RESERVED_SHARED_BYTES,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    WARP,
+    Target,
+)
 
 _BURST_BYTES = 64  # the least that DRAM delivers
 _WORD_BYTES = 4
 _BEST_SLOWDOWN = 1.05  # of a good kernel, against a plain copy
 _STAYS_IN_L2 = 8  # a tensor of up to this fraction of it, while larger ones stream past
 _BLOCKS_PER_SM = 32
-_RESERVED_SHARED_BYTES = 1 << 10  # for each block, by the system
 _SPARE_REGISTERS = 24  # for addresses and the values in flight
 _PATCH_REGISTERS = 12  # for the addresses of pieces
 _REGISTER_ERROR = 1.25  # how far ptxas may exceed the count, and how far it can stay below when it is told to
@@ -251,7 +259,7 @@ class _Tally:
         for run, variation in stream.runs.items():
             moves = run.length // run.width * self._times(variation)
             if is_load:
-                ahead = 2.5 if self._schedule.prefetch and self._schedule.stages == 1 else 1
+                ahead = 2.5 if self._schedule.prefetch and not self._schedule.rings_rows else 1
                 is_late = patch and (self._nest.passes == 1 or self._walks_again)  # read one unrolled copy at a time
                 held = self._in_step(variation) / (prod(tiling.unroll for tiling in self._tilings) if is_late else 1)
                 usage.registers += ahead * held * max(run.length // run.width, run.length * size / 4)
@@ -264,7 +272,7 @@ class _Tally:
             again = 1 if self._is_staged(stream) else passes
             usage.instructions += again * (moves + self._times(variation) * (1 + 2 * is_ragged)) + passes - again
             usage.turns += passes * moves * usage.warps * max(lines[run.width], run.width * size / 4)
-            if is_load and self._schedule.prefetch and self._schedule.stages > 1:  # through a ring
+            if is_load and self._schedule.rings_rows:
                 usage.instructions += 2 * moves
                 usage.turns += 2 * moves * usage.warps * max(1, run.width * size / 4)
             if not is_load:  # each request goes to L2 as it is
@@ -296,7 +304,7 @@ class _Tally:
             _BLOCKS_PER_SM,
             target.threads_per_sm // schedule.threads,
             REGISTER_FILE // (registers * schedule.threads),
-            (target.shared_bytes + _RESERVED_SHARED_BYTES) // (shared + _RESERVED_SHARED_BYTES),
+            (target.shared_bytes + RESERVED_SHARED_BYTES) // (shared + RESERVED_SHARED_BYTES),
         )
 
     def _memory(self, streams: Sequence[Stream], patched: Mapping[Access, Patch]) -> None:
@@ -331,7 +339,7 @@ class _Tally:
                 usage.stored_lines += lines
                 continue
             usage.lines += lines
-            is_wide = min(run.width for run in stream.runs) * stream.leader.dtype.itemsize >= 4
+            is_wide = min(run.width for run in stream.runs) * stream.leader.dtype.itemsize >= ASYNC_BYTES
             trips = max(trips, stream.round * (1 if self._is_staged(stream) and is_wide else times))
         for (_, buffer), sizes in from_dram.items():  # streams that walk the same buffer find each other's data in L2
             whole = self._facts.hint(buffer.span) * buffer.dtype.itemsize

@@ -1,4 +1,4 @@
-"""Which 16-bit arithmetic a thread does on pairs, as they lie in its registers. See codegen/device/pairs.cuh."""
+"""Which arithmetic a thread does a vector at a time. The estimate and `codegen/vectors.py` must agree on it."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,6 +10,7 @@ from fx_fuser.ir.loop.scalars import Scalar
 from fx_fuser.ir.tensor.build import represent
 from fx_fuser.schedule.tile import Cursor, Tile
 
+SHARED_DIVISION_ELEMENTS = 4  # from which a vector's divisions by one number share its reciprocal
 HALVES = (torch.bfloat16, torch.float16)
 _EXACT_OPS = ("neg", "abs", "maximum", "minimum")  # their results need no rounding
 _PAIRED_OPS = ("add", "sub", "mul", *_EXACT_OPS)
@@ -35,14 +36,23 @@ def _holds(dtype: torch.dtype, number: bool | int | float) -> bool:
     return represent(number, dtype) == number
 
 
-def paired_operands(scalar: Scalar) -> tuple[Scalar, ...]:
-    """The operands of the op that this scalar rounds, if one instruction on 16-bit floats does both. Else none."""
+def narrow_op(scalar: Scalar) -> sc.Apply | None:
+    """The op that this scalar rounds to 16 bits, if its operands have only as many, so that one function can do both.
+
+    The scalar's code then skips the op's float32 result, and reads its operands.
+    """
     match scalar:
         case sc.Convert(bitwise=False, operands=(sc.Apply(op=op, dtype=torch.float32) as wide,)):
-            is_known = scalar.dtype in HALVES and op.name in _PAIRED_OPS
+            is_known = scalar.dtype in HALVES and op.name in (*_PAIRED_OPS, "div")
             if is_known and all(is_exact(operand, scalar.dtype) for operand in wide.operands):
-                return wide.operands
-    return ()
+                return wide
+    return None
+
+
+def paired_operands(scalar: Scalar) -> tuple[Scalar, ...]:
+    """The operands of its `narrow_op`, if that is one instruction on pairs. Else none."""
+    wide = narrow_op(scalar)
+    return wide.operands if wide and wide.op.name in _PAIRED_OPS else ()
 
 
 def fills_a_pack(value: Scalar, tile: Tile, cursors: Sequence[Cursor]) -> bool:

@@ -9,16 +9,14 @@ from fx_fuser.ir.loop.scalars import TRUE, Load, Scalar, reachable
 from fx_fuser.schedule.reuse import later_roots, needed_after, stashed_values
 from fx_fuser.schedule.schedule import Residence, Schedule, Tiling
 from fx_fuser.schedule.tile import Run, Tile
-from fx_fuser.target import VECTOR_BYTES
-
-_ASYNC_BYTES = 4  # the least that `cp.async` copies
+from fx_fuser.target import ASYNC_BYTES, VECTOR_BYTES
 
 
 def residences(nest: Nest, schedule: Schedule, tile: Tile) -> dict[Run, Residence]:
     """The runs that do not simply go to registers, each with where it waits."""
     chosen = dict(schedule.residences)
-    ahead = [Residence.NEXT_ROWS] * (schedule.stages > 1) + [Residence.NEXT_ROW]
-    flagged = [Residence.STAGED] * schedule.staged + ahead * schedule.prefetch
+    ahead = [Residence.NEXT_ROWS] * schedule.rings_rows + [Residence.NEXT_ROW] * schedule.prefetch
+    flagged = [Residence.STAGED] * schedule.staged + ahead
     found: dict[Run, Residence] = {}
     for load in nest.part.find(Load) if chosen or flagged else ():
         wishes = [chosen[load.buffer]] if load.buffer in chosen else flagged
@@ -44,8 +42,8 @@ def overwritten(nest: Nest, tile: Tile, staged: Collection[Run]) -> dict[Scalar,
 def lies_in_one_word(run: Run) -> bool:
     """Whether a run is too small for `cp.async`, but the aligned word around it lies within the tensor."""
     size, span = run.buffer.dtype.itemsize, run.buffer.span
-    is_small = run.length == run.width and run.length * size < _ASYNC_BYTES
-    return is_small and run.buffer.aligned and ix.divides(_ASYNC_BYTES, span * size)
+    is_small = run.length == run.width and run.length * size < ASYNC_BYTES
+    return is_small and run.buffer.aligned and ix.divides(ASYNC_BYTES, span * size)
 
 
 def rows_tiling(nest: Nest, schedule: Schedule) -> Tiling | None:
@@ -94,7 +92,7 @@ def _is_possible(residence: Residence, load: Load, nest: Nest, schedule: Schedul
 
 
 def _can_copy(run: Run) -> bool:
-    return run.width * run.buffer.dtype.itemsize >= _ASYNC_BYTES or lies_in_one_word(run)
+    return run.width * run.buffer.dtype.itemsize >= ASYNC_BYTES or lies_in_one_word(run)
 
 
 def _streams(load: Load, nest: Nest, schedule: Schedule, tile: Tile) -> bool:

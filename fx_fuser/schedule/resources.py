@@ -41,8 +41,11 @@ def shared_bytes(nest: Nest, schedule: Schedule, patches: Sequence[Patch] | None
         sizes.append(shape.adds_up(held) * held * shape.threads // shape.size * state_bytes(state))
     sizes += [patch.bytes for patch in (patches_of(nest, schedule) if patches is None else patches)]
     sizes += [stash_bytes(value, nest, schedule) for value in stashed_values(nest)] if schedule.stashes else []
-    has_ring = schedule.prefetch and schedule.stages > 1
-    if schedule.staged or has_ring or any(residence is not Residence.PATCH for _, residence in schedule.residences):
+    if (
+        schedule.staged
+        or schedule.rings_rows
+        or any(residence is not Residence.PATCH for _, residence in schedule.residences)
+    ):
         tile = Tile(nest.part, cursors_of(schedule.tilings, schedule.names))
         steps = dict.fromkeys((Residence.RING, Residence.NEXT_ROWS), schedule.stages)
         steps[Residence.STAGED] = schedule.tilings[-1].steps or 1

@@ -11,7 +11,7 @@ from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.nest import Nest
 from fx_fuser.ir.loop.scalars import Accumulate, Scalar
 from fx_fuser.ir.traversal import postorder
-from fx_fuser.schedule.pairing import fills_a_pack
+from fx_fuser.schedule.pairing import fills_a_pack, narrow_op
 from fx_fuser.schedule.tile import Tile
 
 _STASHED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -61,7 +61,8 @@ def stashed_values(nest: Nest) -> list[Scalar]:
     first = set(sc.within_pass(roots_of(nest, 1)))
     everywhere = {x for x in first if x.dtype in _STASHED and x.axes.issuperset(nest.part.axes)}
     loads = {x for x in everywhere if isinstance(x, sc.Load)}
-    computed = loads | set(filter(_takes_work, everywhere))
+    skipped = set(map(narrow_op, nest.part.scalars))  # what rounds one of these would still read its operands
+    computed = loads | set(filter(_takes_work, everywhere - skipped))
     choices = ([x for x in needed_after(later_roots(nest), ends) if x in ends] for ends in (computed, loads))
     return min(choices, key=lambda values: sum(value.dtype.itemsize for value in values))
 

@@ -166,6 +166,11 @@ class Schedule:
         return ix.minimum(self.tiles, self.persistent_blocks) if self.persistent_blocks else self.tiles
 
     @property
+    def rings_rows(self) -> bool:
+        """Whether the rows that are loaded ahead wait in a ring, and not in registers."""
+        return self.prefetch and self.stages > 1
+
+    @property
     def has_patches(self) -> bool:
         return any(residence is Residence.PATCH for _, residence in self.residences)
 
@@ -187,8 +192,7 @@ class Schedule:
         flags += [f"{self.persistent_blocks} persistent blocks"] if self.persistent_blocks else []
         patched = sum(residence is Residence.PATCH for _, residence in self.residences)
         flags += [f"{patched} in patches"] if patched else []
-        has_ring = Residence.RING in dict(self.residences).values() or self.feed is Feed.TMA
-        has_ring |= self.prefetch and self.stages > 1
+        has_ring = Residence.RING in dict(self.residences).values() or self.feed is Feed.TMA or self.rings_rows
         flags += [f"a ring of {self.stages} steps"] * has_ring
         flags += [f"bands of {self.band} tiles"] * (self.band != BAND)
         lines = [f"  {name}: {tiling}" for name, tiling in zip(self.names, self.tilings, strict=True)]

@@ -36,7 +36,7 @@ _MAX_POINTS = 64
 _MAX_COLUMNS = 24  # whose states one thread carries
 _MAX_CODE = 3000  # scalars in a thread's unrolled step, which sets the time to build
 _STAGES = (1, 2, 3)
-_ROOMY_THREADS = 1280  # on an SM, which leaves each 48 registers
+_HINTED_THREADS = 1280  # on an SM, which leaves each 48 registers
 _DESCENTS = 2
 _MAX_AXES = 6
 _LEAST_GAIN = 0.995  # for which a change is kept
@@ -123,7 +123,7 @@ class _Search:
         if schedule.has_patches:
             return replace(schedule, prefetch=bool(self._nest.part.scanned))
         resident = self._estimator.usage(schedule).resident
-        return replace(schedule, occupancy=resident) if resident * schedule.threads <= _ROOMY_THREADS else schedule
+        return replace(schedule, occupancy=resident) if resident * schedule.threads <= _HINTED_THREADS else schedule
 
     def _descend(self, choices: _Choices) -> float:
         while True:

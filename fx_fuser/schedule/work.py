@@ -16,7 +16,7 @@ from fx_fuser.ir.loop.nest import Nest
 from fx_fuser.ir.loop.scalars import Access, Accumulate, Scalar
 from fx_fuser.ir.reducers import SOFTMAX, WELFORD, Reducer
 from fx_fuser.plan.access import strides_of
-from fx_fuser.schedule.pairing import HALVES, fills_a_pack, is_paired, paired_operands
+from fx_fuser.schedule.pairing import HALVES, SHARED_DIVISION_ELEMENTS, fills_a_pack, is_paired, paired_operands
 from fx_fuser.schedule.reuse import needed_after, reused_values, roots_of, stashed_values
 from fx_fuser.schedule.schedule import Tiling
 from fx_fuser.schedule.tile import Run, Tile, cursors_of
@@ -129,7 +129,7 @@ def _instructions(scalar: Scalar, tile: Tile) -> float:
     match scalar:
         case sc.Apply(op=op, operands=(_, divisor)) if op.name == "div":
             vectors = [c for c in tile.cursors if c.element]
-            is_shared = len(vectors) == 1 and vectors[0].tiling.vector >= 4
+            is_shared = len(vectors) == 1 and vectors[0].tiling.vector >= SHARED_DIVISION_ELEMENTS
             return _SHARED_DIVISION if is_shared and vectors[0].element not in tile.needs[divisor] else op.cost
         case sc.Apply(op=op):
             return 1 if op.name in ("maximum", "minimum") else op.cost

@@ -56,7 +56,7 @@ def arch_name(arch: int) -> str:
 
 
 def starts_early(target: Target) -> bool:
-    """Whether to use programmatic dependent launch. It is safe because every kernel begins by waiting."""
+    """Whether to use programmatic dependent launch. Every kernel waits before it touches what another may write."""
     return target.arch >= 90
 
 

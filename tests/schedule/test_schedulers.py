@@ -154,3 +154,14 @@ def test_tall_columns_with_infinities(fn, device):
     x[:5000, 1], x[:, 2], x[7, 3], x[9, 4], x[::2, 5] = -torch.inf, -torch.inf, torch.inf, torch.nan, -torch.inf
     actual, expected = torch.compile(fn, backend="fx_fuser")(x), fn(x.double()).float()
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("op", [torch.add, torch.mul, torch.maximum], ids=lambda op: op.__name__)
+def test_a_staged_row_keeps_the_operands_of_a_value_that_only_a_later_pass_rounds(op, dtype, device):
+    def fn(x, y):
+        wide = op(x.to(dtype).float(), y.to(dtype).float())
+        return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True)), wide.to(dtype)
+
+    watch = check(fn, [torch.randn(2, 65536, device=device) for _ in range(2)], torch.float32)
+    assert watch.launches[0].bodies[0].schedule.staged

@@ -33,6 +33,7 @@ FXF_DEVICE Pack<T, N> load(const T* p, bool on = true) {
   return packed;
 }
 
+// For kernels that are written by hand, such as the tests'.
 template <class T>
 FXF_DEVICE compute_t<T> load_one(const T* p, bool on = true) {
   return load<1>(p, on)[0];

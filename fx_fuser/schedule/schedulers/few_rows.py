@@ -26,13 +26,12 @@ from fx_fuser.schedule.resources import shared_bytes
 from fx_fuser.schedule.schedule import Residence, Schedule, Tiling, power_of_two_at_least, power_of_two_at_most
 from fx_fuser.schedule.schedulers.one_block import in_one_block
 from fx_fuser.schedule.tile import Tile, cursors_of
-from fx_fuser.target import WARP
+from fx_fuser.target import RESERVED_SHARED_BYTES, WARP
 
 _WARPS = 8  # few enough that their registers leave room for the next kernel's block
 _STEP_BYTES = 64  # of the weight, for each thread in each step
 _DEEP_RING = 64 << 10  # bytes in flight on an SM, below which a block rather takes all the shared memory
 _DEEPEST_RING = 160 << 10
-_RESERVED_BYTES = 1 << 10  # of an SM's shared memory, which CUDA keeps for each block
 _MOST_STREAMS = 4  # loads of weights in one part. With more, a step is too large for a deep ring.
 _MOST_ROW_SETS = 3  # matmuls with different rows in one part, each of which takes its own instructions
 _MOST_SUMS = 64  # in a thread's registers
@@ -192,7 +191,7 @@ def _with_rings(problem: Problem, shape: _Shape, schedule: Schedule) -> Iterator
         return
     k, whole = schedule.tilings[-1], problem.target.shared_bytes
     turns = -(-problem.facts.hint(schedule.tiles) // _sm_count(problem)) * -(-shape.depth // (k.tile * k.vector))
-    half = (whole - _RESERVED_BYTES) // 2
+    half = (whole - RESERVED_SHARED_BYTES) // 2
     is_half_enough = half - fixed >= min(_DEEP_RING, turns * (with_one - fixed))
     for room in (whole,) if shape.warps > _WARPS else (half, whole) if is_half_enough else (whole, half):
         stages = min(room - fixed, _DEEPEST_RING) // (with_one - fixed)

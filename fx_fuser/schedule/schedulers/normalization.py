@@ -12,7 +12,7 @@ from fx_fuser.ir.loop.scalars import Load
 from fx_fuser.schedule.problem import Problem
 from fx_fuser.schedule.reuse import reused_values
 from fx_fuser.schedule.schedule import Algorithm, Schedule, Tiling, power_of_two_at_least, team_width
-from fx_fuser.target import WARP
+from fx_fuser.target import ASYNC_BYTES, WARP
 
 _ROOMY_THREADS = 768  # on an SM, which leaves each 80 registers
 _BLOCK = 128  # the least threads in a block
@@ -59,7 +59,7 @@ def _along_memory(
     cols = problem.vectorized(problem.among(group or row), peel=not group)
     if length * problem.loaded_bytes <= _MAX_REGISTER_ROW:
         yield from _rows_in_registers(problem, row, cols, max(1, length // cols.vector))
-    if not group and cols.vector * problem.major[0].dtype.itemsize >= 4 and length >= 2048:
+    if not group and cols.vector * problem.major[0].dtype.itemsize >= ASYNC_BYTES and length >= 2048:
         yield from _rows_in_shared_memory(problem, problem.apart_from(row), cols, length // cols.vector)
 
 
