@@ -24,6 +24,7 @@ from fx_fuser.passes.host.check_foreign import check_foreign_results
 from fx_fuser.passes.host.collapse_views import collapse_views
 from fx_fuser.passes.host.tie_saved import tie_saved_tensors
 from fx_fuser.passes.joint.attention import densify_masks, fold_constant_masks, share_masks
+from fx_fuser.passes.joint.conjugates import fold_conjugates
 from fx_fuser.passes.joint.even_bags import split_even_bags
 from fx_fuser.passes.joint.grouped_heads import fold_repeated_heads, realign_unrepeated
 from fx_fuser.passes.joint.known_counts import bound_bincounts
@@ -79,6 +80,7 @@ BODY = (
     Pass(lambda graph, context: rewrite_library_calls(graph, context.settings.device_type)),
     Pass(lambda graph, context: split_even_bags(graph, context.settings.device_type)),
     Pass(lambda graph, _: bound_bincounts(graph)),
+    Pass(lambda graph, _: fold_conjugates(graph)),
     Pass(lambda graph, context: invert_permutations(graph, context.settings.device_type)),
 )
 

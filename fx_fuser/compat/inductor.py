@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
 from fx_fuser.compat.patches import patched
 
@@ -46,7 +47,9 @@ class InductorGraph:
     def __reduce__(self) -> tuple[Any, ...]:
         if getattr(self._artifact.inner_fn.compiled_fn, "serialize", None) is None:
             raise pickle.PicklingError("Inductor did not keep a kernel for saving")
-        return _loaded, (self._artifact.serialize(),)
+        # Torch would also save all the Triton kernels of the user's that this process has met, and raise for some.
+        with patched(kernel_side_table, "id_to_kernel", {}), patched(kernel_side_table, "constant_args", {}):
+            return _loaded, (self._artifact.serialize(),)
 
 
 def _loaded(saved: bytes) -> InductorGraph:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import fx
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fx_fuser
@@ -83,6 +84,8 @@ def test_its_graph_has_the_same_key_each_time(device, empty_graph_cache, monkeyp
 @needs_gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_a_second_start_compiles_nothing(mode, empty_graph_cache, monkeypatch):
+    """It does not matter that the process has met a Triton kernel which cannot be saved."""
+    monkeypatch.setitem(kernel_side_table.id_to_kernel, -1, object())
     case = inputs("cuda", 300, torch.float16, grad=True)
     for _ in range(2):
         torch.compiler.reset()

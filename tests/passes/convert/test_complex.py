@@ -58,6 +58,12 @@ def test_complex_programs_are_fused_whole(fn, dynamic, device):
     assert_like_eager(lambda: (fn, [arguments(4), arguments(5)][: 1 + dynamic]), dynamic=dynamic).assert_fused()
 
 
+def test_the_gradient_by_a_complex_number_conjugates_no_tensor(device):
+    watch = assert_like_eager(lambda: (lambda z: z / (3 + 1j) + z * 2j, [[leaf(4, 6, device=device)]]))
+    assert not any("_conj" in label for segment in watch.segments for label in segment.labels.values())
+    watch.assert_fused()
+
+
 def test_a_rotary_embedding_is_one_kernel(device):
     def rotate(x, turns):
         return torch.view_as_real(torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * turns).flatten(-2).to(x)
