@@ -10,17 +10,12 @@ from fx_fuser.codegen.walk import Walk
 from fx_fuser.ir.dtypes import C_NAMES
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.scalars import Load, Scalar
-from fx_fuser.schedule.reuse import needed_after
+from fx_fuser.schedule.reuse import fetched_for
 from fx_fuser.schedule.tile import Run, Tile
 
 
 def pack_type(run: Run) -> str:
     return f"Pack<{C_NAMES[run.buffer.dtype]}, {run.length}>"
-
-
-def fetched_for(roots: Iterable[Scalar], stashed: Collection[Scalar]) -> list[Scalar]:
-    """All that is loaded or computed for `roots` within their pass."""
-    return [scalar for scalar in needed_after(roots, stashed) if scalar not in stashed]
 
 
 def load_rounds(roots: Iterable[Scalar], tile: Tile, stashed: Collection[Scalar]) -> list[list[Run]]:

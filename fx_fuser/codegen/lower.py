@@ -22,7 +22,7 @@ from fx_fuser.codegen.collectives import collective_for
 from fx_fuser.codegen.frame import Frame
 from fx_fuser.codegen.grid import Grid
 from fx_fuser.codegen.indices import index_type
-from fx_fuser.codegen.loads import Loads, fetched_for
+from fx_fuser.codegen.loads import Loads
 from fx_fuser.codegen.overlap import Overlap
 from fx_fuser.codegen.parameters import Parameter, Parameters
 from fx_fuser.codegen.patches import Patches
@@ -45,6 +45,7 @@ from fx_fuser.schedule.panels import tiled_under
 from fx_fuser.schedule.patches import holds_whole_row
 from fx_fuser.schedule.residence import residences, stepping_tiling
 from fx_fuser.schedule.resources import buffer_bytes
+from fx_fuser.schedule.reuse import fetched_for
 from fx_fuser.schedule.rewrites import suited
 from fx_fuser.schedule.schedule import Residence, Schedule, nest_under
 from fx_fuser.schedule.teams import team_shape

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from fx_fuser.codegen.frame import Frame
-from fx_fuser.codegen.loads import fetched_for
 from fx_fuser.codegen.statements import Barrier, Call, Code, Collect, For, If, Publish, code, joined
 from fx_fuser.codegen.values import InPatch
 from fx_fuser.ir import index as ix
@@ -15,6 +14,7 @@ from fx_fuser.ir.layout import unflatten
 from fx_fuser.ir.loop.part import extent
 from fx_fuser.ir.loop.scalars import TRUE, Access, Load, Scalar
 from fx_fuser.schedule.patches import Patch, has_edges, holds_whole_row, patches_of, serve_all_passes
+from fx_fuser.schedule.reuse import fetched_for
 
 _UNROLLED_TURNS = 8
 

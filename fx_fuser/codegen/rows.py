@@ -16,7 +16,7 @@ from fx_fuser.ir.loop.scalars import Load, Scalar
 from fx_fuser.schedule.pairing import fills_a_pack
 from fx_fuser.schedule.residence import loops_along_rows
 from fx_fuser.schedule.resources import pack_bytes
-from fx_fuser.schedule.reuse import kept_values, later_roots, needed_after
+from fx_fuser.schedule.reuse import kept_values, runs_read_later
 from fx_fuser.schedule.schedule import Residence, Schedule
 from fx_fuser.schedule.tile import Run, Tile
 
@@ -51,8 +51,7 @@ class RowKeeper(Sink):
         runs = self._loads.fetch(loads, self._tile, self._walks)
         self._reused = kept_values(self._nest, self._tile, self._schedule.recompute)
         if self._schedule.recompute:
-            needed = needed_after(later_roots(self._nest), self._reused.get(1, ()))
-            still_read = {self._tile.place[load][0] for load in needed if isinstance(load, Load)}
+            still_read = runs_read_later(self._nest, self._tile, self._reused.get(1, ()))
             self._pinned = [self._values.packs[run] for run in runs if run in still_read]
 
     def begin_pass(self, number: int) -> None:

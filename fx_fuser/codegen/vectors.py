@@ -17,7 +17,7 @@ from fx_fuser.ir.dtypes import C_NAMES, compute_dtype, is_narrow_float
 from fx_fuser.ir.loop import scalars as sc
 from fx_fuser.ir.loop.scalars import Scalar
 from fx_fuser.ir.traversal import postorder
-from fx_fuser.schedule.pairing import SHARED_DIVISION_ELEMENTS, is_exact, is_paired, paired_operands
+from fx_fuser.schedule.pairing import HALVES, SHARED_DIVISION_ELEMENTS, is_exact, is_paired, paired_operands
 from fx_fuser.schedule.tile import Tile
 
 _COSTLY = 8  # instructions. Such an op has a slow path, and nvcc does not share code that branches.
@@ -106,7 +106,7 @@ class Vectors:
 
     def _is_in_words(self, value: Scalar) -> bool:
         """Whether a 16-bit value is only chosen from packs, as a concat's is, so that its elements can stay in them."""
-        if not (is_narrow_float(value.dtype) and value.dtype.itemsize == 2 and len(self._elements) == 1):
+        if value.dtype not in HALVES or len(self._elements) != 1:
             return False
         if isinstance(value, sc.Choose) and self._varying_operands(value) and not self._varies(value.operands[0]):
             return all(not self._varies(x) or self._is_in_words(x) for x in value.operands[1:])

@@ -6,7 +6,7 @@ from typing import assert_never
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.loop.nest import Nest, Reducing
 from fx_fuser.ir.loop.scalars import TRUE, Load, Scalar, reachable
-from fx_fuser.schedule.reuse import later_roots, needed_after, stashed_values
+from fx_fuser.schedule.reuse import replacing_loads, runs_read_later
 from fx_fuser.schedule.schedule import Residence, Schedule, Tiling
 from fx_fuser.schedule.tile import Run, Tile
 from fx_fuser.target import ASYNC_BYTES, VECTOR_BYTES
@@ -31,9 +31,10 @@ def overwritten(nest: Nest, tile: Tile, staged: Collection[Run]) -> dict[Scalar,
 
     So `silu(x) * y` replaces `x`, and is computed once. Both must be a piece of 16 bytes, as in a stash.
     """
-    computed = [value for value in stashed_values(nest) if not isinstance(value, Load)] if staged else []
-    needed = needed_after(later_roots(nest), computed)
-    still_read = {tile.place[load][0] for load in needed if isinstance(load, Load)}
+    if not staged:
+        return {}
+    computed = replacing_loads(nest)
+    still_read = runs_read_later(nest, tile, computed)
     free = [run for run in staged if run not in still_read and run.length * run.buffer.dtype.itemsize == VECTOR_BYTES]
     fits = all(value.dtype.itemsize * tile.cursors[-1].tiling.vector == VECTOR_BYTES for value in computed)
     return dict(zip(computed, free, strict=False)) if fits and len(computed) <= len(free) else {}

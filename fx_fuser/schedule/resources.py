@@ -38,7 +38,7 @@ def shared_bytes(nest: Nest, schedule: Schedule, patches: Sequence[Patch] | None
         held = prod(tiling.unroll * tiling.vector for tiling in kept)
         shape = team_shape(schedule, state.over)
         sizes.append(sets * held * shape.slots * state_bytes(state))
-        sizes.append(shape.adds_up(held) * held * shape.threads // shape.size * state_bytes(state))
+        sizes.append(shape.adds_up(held) * shape.totals(held) * state_bytes(state))
     sizes += [patch.bytes for patch in (patches_of(nest, schedule) if patches is None else patches)]
     sizes += [stash_bytes(value, nest, schedule) for value in stashed_values(nest)] if schedule.stashes else []
     if (

@@ -12,7 +12,7 @@ from fx_fuser.ir.loop.nest import Nest
 from fx_fuser.ir.loop.scalars import Accumulate, Scalar
 from fx_fuser.ir.traversal import postorder
 from fx_fuser.schedule.pairing import fills_a_pack, narrow_op
-from fx_fuser.schedule.tile import Tile
+from fx_fuser.schedule.tile import Run, Tile
 
 _STASHED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -24,7 +24,7 @@ def kept_values(nest: Nest, tile: Tile, recompute: bool) -> dict[int, list[Scala
     """
     if not recompute:
         return reused_values(nest)
-    computed: list[Scalar] = [value for value in stashed_values(nest) if not isinstance(value, sc.Load)]
+    computed = replacing_loads(nest)
     return {1: computed} if all(fills_a_pack(value, tile, tile.cursors) for value in computed) else {}
 
 
@@ -63,8 +63,18 @@ def stashed_values(nest: Nest) -> list[Scalar]:
     loads = {x for x in everywhere if isinstance(x, sc.Load)}
     skipped = set(map(narrow_op, nest.part.scalars))  # what rounds one of these would still read its operands
     computed = loads | set(filter(_takes_work, everywhere - skipped))
-    choices = ([x for x in needed_after(later_roots(nest), ends) if x in ends] for ends in (computed, loads))
+    choices = ([x for x in needed_after(_later_roots(nest), ends) if x in ends] for ends in (computed, loads))
     return min(choices, key=lambda values: sum(value.dtype.itemsize for value in values))
+
+
+def replacing_loads(nest: Nest) -> list[Scalar]:
+    """The stashed values that are computed, and so can take the place of the loads that they are made from."""
+    return [value for value in stashed_values(nest) if not isinstance(value, sc.Load)]
+
+
+def runs_read_later(nest: Nest, tile: Tile, known: Collection[Scalar]) -> set[Run]:
+    """The runs that the passes after the first still read, where some values are known."""
+    return {tile.place[x][0] for x in needed_after(_later_roots(nest), known) if isinstance(x, sc.Load)}
 
 
 def roots_of(nest: Nest, number: int) -> list[Scalar]:
@@ -75,9 +85,14 @@ def roots_of(nest: Nest, number: int) -> list[Scalar]:
     return roots
 
 
-def later_roots(nest: Nest) -> list[Scalar]:
+def _later_roots(nest: Nest) -> list[Scalar]:
     """Those of all the passes but the first."""
     return [root for number in range(2, nest.passes + 1) for root in roots_of(nest, number)]
+
+
+def fetched_for(roots: Iterable[Scalar], stashed: Collection[Scalar]) -> list[Scalar]:
+    """All that is loaded or computed for `roots` within their pass."""
+    return [scalar for scalar in needed_after(roots, stashed) if scalar not in stashed]
 
 
 def needed_after(roots: Iterable[Scalar], known: Collection[Scalar]) -> list[Scalar]:

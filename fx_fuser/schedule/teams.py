@@ -39,6 +39,10 @@ class TeamShape:
         warps = self.size // self.lanes
         return -(-warps // self.lanes) + self.lanes.bit_length() - 1 if self.lanes > 1 and warps > 8 else warps
 
+    def totals(self, held: int) -> int:
+        """How many totals a block makes if it adds up: one for each of its teams' held states."""
+        return held * self.threads // self.size
+
     def adds_up(self, held: int) -> bool:
         """Whether the block reads each slot once and publishes the totals. That takes a second barrier."""
         return self.blocks > 1 or (self.slots > 0 and held > 1 and held * (self.reads - 2) >= _WORTH_A_BARRIER)

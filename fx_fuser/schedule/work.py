@@ -17,7 +17,7 @@ from fx_fuser.ir.loop.scalars import Access, Accumulate, Scalar
 from fx_fuser.ir.reducers import SOFTMAX, WELFORD, Reducer
 from fx_fuser.plan.access import strides_of
 from fx_fuser.schedule.pairing import HALVES, SHARED_DIVISION_ELEMENTS, fills_a_pack, is_paired, paired_operands
-from fx_fuser.schedule.reuse import needed_after, reused_values, roots_of, stashed_values
+from fx_fuser.schedule.reuse import fetched_for, reused_values, roots_of, stashed_values
 from fx_fuser.schedule.schedule import Tiling
 from fx_fuser.schedule.tile import Run, Tile, cursors_of
 
@@ -101,7 +101,7 @@ def _uses(nest: Nest, stashed: Sequence[Scalar]) -> Counter[Scalar]:
     """In how many passes each scalar is loaded or computed."""
     uses = Counter(sc.within_pass(roots_of(nest, 1)))
     for number in range(2, nest.passes + 1):
-        uses.update(x for x in needed_after(roots_of(nest, number), stashed) if x not in stashed)
+        uses.update(fetched_for(roots_of(nest, number), stashed))
     return uses
 
 

@@ -78,7 +78,7 @@ class Team:
     def _add_up(self, state: Accumulate, slots: str, first: Index) -> tuple[str, Code]:
         """Make the totals of a state's slots. Return their array, and the code that reads the current one."""
         shape, held = self._shape, self._layout.count
-        size = held * shape.threads // shape.size * state_bytes(state)
+        size = shape.totals(held) * state_bytes(state)
         totals = self._builder.shared_array("totals", self._values.state_type(state), size)
         call = Call(code("{}::add_up<{}>({}, {})", self._type, held, self._within(slots, first), totals))
         self._builder.add(Publish(totals, Collect(slots, "cluster" if shape.blocks > 1 else "block", call)))

@@ -197,11 +197,13 @@ def _cut(part: Part, axes: Axes, facts: Facts) -> list[Part]:
         return []
     order = memory_order(part.axes, part.accesses, facts)
     strides = [strides_of(access, facts) for access in part.accesses if part.covers(access)]
-    for axis in (axis for axis in order if _edges(part, axis) and not _is_stencil(part, axis)):
+    for axis in order:
+        if not (edges := _edges(part, axis)) or _is_stencil(part, axis):
+            continue
         is_row = axis is order[-1] or any(own[axis] == 1 for own in strides)
         is_long = facts.hint(extent([axis])) >= _SHORTEST_CUT_ROW
         is_thin = not is_row and any(strides_of(x, facts).get(axis, 0) * x.dtype.itemsize < _THIN for x in part.stores)
-        for edge in _edges(part, axis):
+        for edge in edges:
             if not is_row or (is_long and ix.divides(_CUT_ALIGNMENT, edge)):
                 spans = ((0, edge), (edge, extent([axis]) - edge))
                 pieces = [(start, *axes.over([length])) for start, length in spans]
