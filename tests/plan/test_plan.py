@@ -1,5 +1,6 @@
 """What reaches memory and how often it is read, at full size."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -204,3 +205,13 @@ def test_a_stencil_keeps_its_edges():
         return edged[:, :-2] + edged[:, 2:] + x
 
     assert len(parts_of(fn, tensor(4096, 28, 512))) == 1
+
+
+@pytest.mark.parametrize(("height", "width", "points"), [(28, 64, 16), (49, 197, 7), (75, 100, 12), (49, 64, 8)])
+def test_a_thread_takes_several_rows_of_a_stencil_unless_they_make_too_many_points(height, width, points):
+    def fn(x):
+        edged = torch.nn.functional.pad(x, (1, 1, 1, 1))
+        return edged[:, :-2, 1:-1] + edged[:, 2:, 1:-1] + edged[:, 1:-1, :-2] + edged[:, 1:-1, 2:] + x
+
+    (part,) = parts_of(fn, tensor(4096, height, width))
+    assert len(part.stores) == points

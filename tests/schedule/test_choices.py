@@ -53,6 +53,13 @@ def test_a_short_row_that_is_stored_has_a_thread_for_each_vector():
     assert body.schedule.tilings[-1].threads == 4
 
 
+@pytest.mark.parametrize("vectors", range(3, 16))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+def test_four_threads_or_more_share_a_short_row_so_that_a_warp_reads_whole_sectors(vectors, dtype):
+    (body,) = bodies_of(program_of(programs.softmax, tensor(1 << 20, vectors * 16 // dtype.itemsize, dtype=dtype)))
+    assert body.schedule.tilings[-1].threads >= 4
+
+
 def test_a_lookup_along_rows_is_not_taken_for_a_transpose():
     (body,) = bodies_of(program_of(lambda x, at: x[:, at], tensor(4096, 2048), tensor(4096, dtype=torch.int64)))
     assert body.schedule.scheduler == "pointwise"

@@ -84,6 +84,9 @@ def smoothed(x):
         (padded_total, [(40, 30, 49)]),
         (pooled_norm, [(40, 8, 200)]),
         (smoothed, [(5, 30, 64)]),
+        (smoothed, [(5, 49, 37)]),
+        (smoothed, [(9, 7, 14)]),
+        (smoothed, [(5, 15, 48)]),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )

@@ -119,6 +119,17 @@ def test_division_by_a_rows_number_has_eagers_bits(device):
     assert torch.equal(actual.nan_to_num(7).view(torch.int32), expected.nan_to_num(7).view(torch.int32))
 
 
+def test_silu_has_the_bits_of_its_formula_with_an_ieee_division(device):
+    """A GPU takes every float32. The emulator takes some of each exponent, and all where `exp` is about to overflow."""
+    fn = torch.compile(lambda x: (torch.nn.functional.silu(x), x / (1 + (-x).exp())), backend="fx_fuser")
+    stride, count = (1, 1 << 24) if device == "cuda" else (4099, 1 << 19)
+    edges = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, -87.0], device=device).view(torch.int32).tolist()
+    runs = [(start, stride) for start in range(-(2**31), 2**31, stride * count)] + [(start, 1) for start in edges]
+    for start, step in runs:
+        actual, expected = fn((start + step * torch.arange(count, device=device)).int().view(torch.float32))
+        assert torch.equal(actual.nan_to_num(7).view(torch.int32), expected.nan_to_num(7).view(torch.int32))
+
+
 def test_a_kernel_gives_the_same_bits_on_every_run(device):
     args = [torch.randn(shape, device=device) for shape in ((600, 256), (600, 256), (600, 1))]
     compiled = torch.compile(programs.norm_backward, backend="fx_fuser")

@@ -1,7 +1,7 @@
 """Giving a thread all of a short axis, and cutting a part into pieces, to remove branches and repeated loads."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from fx_fuser.ir import index as ix
 from fx_fuser.ir.facts import Facts
@@ -22,6 +22,7 @@ _SHARED_LOADS = 1.5  # two neighbours go together if they need less than this ma
 _MAX_UNROLLED_SCALARS = 1200
 _LARGE_BYTES = 4 << 20  # of a tensor for which longer code pays
 _STENCIL_LOADS = 0.8  # of what its points would load apart, which is the most that a thread may
+_STENCIL_POINTS = 16  # in one thread. With 28, a light stencil is 18% slower on an H200 than with 4.
 _MAX_CODES = 16  # in one element of a quantized weight
 _MAX_CUTS = 12
 _THIN = 256  # bytes for each step along an axis
@@ -160,7 +161,7 @@ def _unroll_overlap(part: Part) -> Part | None:
 
 
 def _unroll_neighbours(part: Part, axes: Axes, facts: Facts) -> Part:
-    """The part in which one thread takes a vector of a stencil's row, and of two rows if it can.
+    """The part in which one thread takes a vector of a stencil's row, and of a few rows if it can.
 
     Its points then share their neighbours' loads, and what is computed from those. Only the vector's ends keep a mask.
     """
@@ -172,13 +173,19 @@ def _unroll_neighbours(part: Part, axes: Axes, facts: Facts) -> Part:
     if any(ix.stride_of(access.index, inner) != 1 for access in large):
         return part
     widest = VECTOR_BYTES // max(access.dtype.itemsize for access in large)
-    factors = {inner: next(n for n in (widest, 4, 2, 1) if n <= widest and ix.divides(n, extent([inner])))}
-    factors |= {axis: 2 for axis in others[-1:] if ix.divides(2, extent([axis])) and not part.reductions}
+    vector = _first_divisor(inner, (n for n in (widest, 4, 2) if n <= widest))
+    heights = [n for n in (2, 3, 5, 7) if n * vector <= _STENCIL_POINTS and not part.reductions]
+    factors = {inner: vector} | {axis: _first_divisor(axis, heights) for axis in others[-1:]}
     for axis, factor in [(x, n) for x, n in factors.items() if n > 1 and _reads_neighbours(part, x)]:
-        if _can_unroll(part, [axis], factor, widest):
+        if _can_unroll(part, [axis], factor, _STENCIL_POINTS):
             whole = unroll(part, axis) if axis.stop == factor else unroll(*split(part, axis, factor, axes)[::2])
             part = whole if len(whole.find(Load)) < _STENCIL_LOADS * factor * len(part.find(Load)) else part
     return part
+
+
+def _first_divisor(axis: Symbol, candidates: Iterable[int]) -> int:
+    """The first of these that divides the axis's length, or else 1."""
+    return next((n for n in candidates if ix.divides(n, extent([axis]))), 1)
 
 
 def _reads_neighbours(part: Part, axis: Symbol) -> bool:

@@ -69,18 +69,19 @@ def row_teams(
     """The pairs of threads and unroll that cover a row, best first: few idle threads, the wanted unroll, no barrier.
 
     A row of 512 vectors is covered by 128 threads x 4 unrolled, by 256 x 2, and so on. `narrow` is what a
-    team of four counts for, whose accesses take half a line each.
+    team of four counts for, whose accesses take half a line each. A smaller team takes no more than one vector each:
+    on an H200 one thread is four times slower over a row of seven vectors than eight threads are.
     """
 
     def badness(choice: tuple[int, int]) -> float:
         threads, unroll = choice
         idle = threads * unroll / vectors - 1
-        scattered = 0 if threads >= min(8, vectors) else narrow if threads == 4 else 1
+        scattered = narrow * (threads < min(8, vectors))
         bulk = 0.7 * (threads > WARP) + 0.5 * (threads > large) + (threads > 512)
         return 6 * idle + abs(log2(unroll / wanted_unroll)) + bulk + 2 * scattered
 
     counts = (1, 2, 4, 8, 16, *range(WARP, 1024 + 1, WARP))
-    fewest = {-(-vectors // threads): threads for threads in reversed(counts)}
+    fewest = {-(-vectors // threads): threads for threads in reversed(counts) if threads >= min(4, vectors)}
     return sorted(((threads, unroll) for unroll, threads in fewest.items() if unroll <= max_unroll), key=badness)
 
 
