@@ -96,6 +96,19 @@ def test_nothing_passes_through_memory(fn, shapes, device):
 
 
 @pytest.mark.usefixtures("one_small_sm")
+@pytest.mark.parametrize(("rows", "width"), [(4099, 12), (3001, 28)])
+def test_a_small_team_takes_two_short_rows(rows, width, device):
+    def fn(x, places):
+        return F.layer_norm(x[places], (width,))
+
+    def make():
+        return fn, [[torch.randn(rows, width, device=device), torch.randperm(rows, device=device)]]
+
+    (launch,) = assert_like_eager(make).launches
+    assert launch.bodies[0].schedule.tilings[0].unroll == 2
+
+
+@pytest.mark.usefixtures("one_small_sm")
 @pytest.mark.parametrize("images", [30, 700, 5000])
 def test_short_padding_takes_turns_with_the_rows_around_it(images, device):
     def fn(x):

@@ -100,13 +100,21 @@ def _rows_in_registers(problem: Problem, row: frozenset[Symbol], cols: Tiling, v
     most = max(1, min(16, _MAX_REGISTER_BYTES // vector_bytes))
     for along in islice(_row_tilings(problem, across_groups, cols, wanted, most), 4):
         threads, unroll = prod(tiling.threads for tiling in along), prod(tiling.unroll for tiling in along)
-        # A block should move 8 KB or more, for blocks start only so fast.
-        block = _BLOCK if not crowded or unroll * vector_bytes >= 32 else 2 * _BLOCK
-        tilings = (Tiling(kept, threads=max(1, block // threads)), *along)
-        tight = unroll * cols.vector * kept_values > _LIVE_VALUES
-        occupancy = _occupancy(tilings[0].threads * threads, unroll)
-        yield Schedule("normalization", tilings, recompute=tight, occupancy=occupancy)
-        yield Schedule("normalization", tilings, recompute=not tight)
+        rows = _rows_of_block(kept, threads, is_light=crowded and unroll * vector_bytes < 32)
+        tight = rows.unroll * unroll * cols.vector * kept_values > _LIVE_VALUES
+        occupancy = _occupancy(rows.threads * threads, rows.unroll * unroll)
+        yield Schedule("normalization", (rows, *along), recompute=tight, occupancy=occupancy)
+        yield Schedule("normalization", (rows, *along), recompute=not tight)
+
+
+def _rows_of_block(kept: tuple[Symbol, ...], team: int, is_light: bool) -> Tiling:
+    """The rows that a block takes: twice as many if a thread loads little of each, for blocks start only so fast.
+
+    A small team then takes two rows itself, which keeps more loads in flight than a larger block does.
+    """
+    if is_light and team < WARP:
+        return Tiling(kept, threads=_BLOCK // team, unroll=2)
+    return Tiling(kept, threads=max(1, _BLOCK * (1 + is_light) // team))
 
 
 def _occupancy(threads: int, unroll: int) -> int:
