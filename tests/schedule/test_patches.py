@@ -84,15 +84,24 @@ def smoothed(x):
         (padded_total, [(40, 30, 49)]),
         (pooled_norm, [(40, 8, 200)]),
         (smoothed, [(5, 30, 64)]),
-        (smoothed, [(5, 49, 37)]),
-        (smoothed, [(9, 7, 14)]),
-        (smoothed, [(5, 15, 48)]),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
 def test_nothing_passes_through_memory(fn, shapes, device):
     watch = assert_like_eager(lambda: (fn, [[torch.randn(shape, device=device) for shape in shapes]]))
     assert [len(variant.program.plan.waves) for segment in watch.segments for variant in segment.variants] == [1]
+
+
+@pytest.mark.usefixtures("one_small_sm")
+@pytest.mark.parametrize(
+    ("height", "width", "points"), [(49, 37, 7), (7, 14, 7), (25, 14, 5), (15, 48, 12), (30, 64, 8)]
+)
+def test_a_thread_takes_several_rows_of_a_stencil(height, width, points, device):
+    def fn(x):
+        return x.tanh() + smoothed(x)
+
+    (launch,) = assert_like_eager(lambda: (fn, [[torch.randn(5, height, width, device=device)]])).launches
+    assert [len(body.part.stores) for body in launch.bodies] == [points]
 
 
 @pytest.mark.usefixtures("one_small_sm")

@@ -350,8 +350,8 @@ template <class T> FXF_DEVICE T silu(T x) { return x / (1 + exp(-x)); }
 template <class T> FXF_DEVICE T log_sigmoid(T x) { return minimum(x, T(0)) - log1p(exp(-fabs(x))); }
 template <class T> FXF_DEVICE T gelu(T x) { return x * T(0.5) * (1 + erf(x * T(element::sqrt_half))); }
 
-// The steps of an IEEE division without its slow branch, which every zero takes, such as a masked load's. The quarter
-// keeps the reciprocal normal. Corrections lose a zero's sign and make NaN of an infinity, but there none is needed.
+// An IEEE division without its slow branch, which a zero dividend takes, such as a masked load's. The quarter keeps the
+// rough reciprocal from being flushed. Corrections lose a zero's sign and make NaN of an infinity, so those go without.
 FXF_DEVICE float silu(float x) {
   const float by = 1 + exp(-x), rough = 0.25f * approx_reciprocal(0.25f * by);
   const float reciprocal = fma(fma(-by, rough, 1.0f), rough, rough), first = x * reciprocal;

@@ -69,8 +69,8 @@ def row_teams(
     """The pairs of threads and unroll that cover a row, best first: few idle threads, the wanted unroll, no barrier.
 
     A row of 512 vectors is covered by 128 threads x 4 unrolled, by 256 x 2, and so on. `narrow` is what a
-    team of four counts for, whose accesses take half a line each. A smaller team takes no more than one vector each:
-    on an H200 one thread is four times slower over a row of seven vectors than eight threads are.
+    team of four counts for, whose accesses take half a line each. Only a row of one or two vectors has a smaller team:
+    on an H200 one thread takes four times as long over a row of seven vectors as eight threads do.
     """
 
     def badness(choice: tuple[int, int]) -> float:
@@ -110,7 +110,7 @@ def _rows_in_registers(problem: Problem, row: frozenset[Symbol], cols: Tiling, v
 def _rows_of_block(kept: tuple[Symbol, ...], team: int, is_light: bool) -> Tiling:
     """The rows that a block takes: twice as many if a thread loads little of each, for blocks start only so fast.
 
-    A small team then takes two rows itself, which keeps more loads in flight than a larger block does.
+    Part of a warp then takes two rows itself, which keeps more loads in flight than a larger block does.
     """
     if is_light and team < WARP:
         return Tiling(kept, threads=_BLOCK // team, unroll=2)
