@@ -17,6 +17,7 @@ from fx_fuser.target import ASYNC_BYTES, WARP
 _ROOMY_THREADS = 768  # on an SM, which leaves each 80 registers
 _BLOCK = 128  # the least threads in a block
 _LARGE_BLOCK = 384  # a larger one can be left alone on an SM, with nothing to hide its barriers
+_LEAST_TEAM = 4  # on an H200 one thread takes four times as long over a row of seven vectors as four threads do
 _BYTES_IN_FLIGHT = 64  # for each thread
 _MAX_REGISTER_BYTES = 160  # of a row, in one thread
 _MAX_REGISTER_ROW = 48 << 10
@@ -69,19 +70,18 @@ def row_teams(
     """The pairs of threads and unroll that cover a row, best first: few idle threads, the wanted unroll, no barrier.
 
     A row of 512 vectors is covered by 128 threads x 4 unrolled, by 256 x 2, and so on. `narrow` is what a
-    team of four counts for, whose accesses take half a line each. Only a row of one or two vectors has a smaller team:
-    on an H200 one thread takes four times as long over a row of seven vectors as eight threads do.
+    team of four counts for, whose accesses take half a line each.
     """
 
     def badness(choice: tuple[int, int]) -> float:
         threads, unroll = choice
         idle = threads * unroll / vectors - 1
-        scattered = narrow * (threads < min(8, vectors))
+        scattered = 0 if threads >= min(8, vectors) else narrow if threads == 4 else 1
         bulk = 0.7 * (threads > WARP) + 0.5 * (threads > large) + (threads > 512)
         return 6 * idle + abs(log2(unroll / wanted_unroll)) + bulk + 2 * scattered
 
     counts = (1, 2, 4, 8, 16, *range(WARP, 1024 + 1, WARP))
-    fewest = {-(-vectors // threads): threads for threads in reversed(counts) if threads >= min(4, vectors)}
+    fewest = {-(-vectors // threads): threads for threads in reversed(counts)}
     return sorted(((threads, unroll) for unroll, threads in fewest.items() if unroll <= max_unroll), key=badness)
 
 
@@ -136,9 +136,9 @@ def _row_tilings(
     vectors, narrow = max(1, length // cols.vector), 0.6 if is_heavy else 0.25
     for threads, unroll in row_teams(vectors, wanted_unroll, max_unroll, _LARGE_BLOCK, narrow):
         team = replace(cols, threads=threads, unroll=unroll, blocks=1)
-        if not across_groups:
+        if not across_groups and threads >= min(_LEAST_TEAM, vectors):
             yield (team,)
-        elif threads <= WARP:
+        elif across_groups and threads <= WARP:
             whole = row_teams(count * threads, max(1, wanted_unroll / unroll), max_unroll // unroll)
             if best := next((choice for choice in whole if choice[0] >= threads), None):
                 yield Tiling(across_groups, threads=best[0] // threads, unroll=best[1], blocks=1), team
