@@ -82,7 +82,9 @@ def test_the_executable_of_two_launches_is_the_golden_one():
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-def test_nvcc_compiles_them_in_one_file_and_keeps_every_array_in_registers(arch):
+def test_nvcc_compiles_them_in_one_file_and_keeps_every_array_in_registers(arch, pytestconfig):
+    if pytestconfig.getoption("--hide-nvcc"):
+        pytest.skip("it reads nvcc's report")
     target = Target(arch=arch)
     kernels = [launch.kernel for case in CASES.values() for launch in program_of(*case, target=target).launches]
     report = toolchain.compile_only(list({kernel.name: kernel for kernel in kernels}.values()), target)
